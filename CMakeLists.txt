@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+project(thinly VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(have_nvcc ON)
+else()
+  set(have_nvcc OFF)
+endif()
+
+option(THINLY_CUDA "Build the CUDA kernels" ${have_nvcc})
+option(THINLY_TORCH "Build the PyTorch adapter" OFF)
+option(THINLY_TESTS "Build the core's tests" OFF)
+option(THINLY_WERROR "Treat warnings and register spills as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${THINLY_WERROR}>:-Werror>>")
+
+# Each part of the core is a folder of sources, so adding a file needs no change here.
+function(thinly_sources variable)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+# Planning is host code, built even without nvcc so that it is always tested.
+thinly_sources(core_sources src/core/*.cpp src/formats/*.cpp src/cuda/*_plan.cpp)
+add_library(thinly STATIC ${core_sources})
+add_library(thinly::thinly ALIAS thinly)
+target_compile_features(thinly PUBLIC cxx_std_20)
+target_include_directories(thinly
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+
+include(cmake/cpu.cmake)
+include(cmake/cuda.cmake)
+if(THINLY_TORCH OR SKBUILD)
+  include(cmake/torch.cmake)
+endif()
+if(NOT SKBUILD)
+  include(cmake/package.cmake)
+endif()
+if(THINLY_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

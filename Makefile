@@ -1,0 +1,55 @@
+# `make demo` and `make test` do all their own set-up, into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD := build/editable
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+# The toolkit's usual place is often not on PATH.
+export PATH := $(PATH):/usr/local/cuda/bin
+
+NATIVE := $(shell find CMakeLists.txt cmake include src tests/cpp)
+SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
+
+.PHONY: demo test lint format wheel clean
+
+demo: .venv/installed
+	$(BIN)/thinly demo
+
+test: .venv/installed
+	ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/installed
+	scripts/ensure-packages.sh clang-format clang-tidy
+	clang-format --dry-run --Werror $(SOURCES)
+	@! grep -rnE 'include <(torch|ATen|c10)/' include src --exclude-dir=torch
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py $(BUILD)
+
+format: .venv/installed
+	clang-format -i $(SOURCES)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+wheel: .venv/tools
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf build dist .venv/installed
+
+.venv/tools:
+	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/ensure-packages.sh python3-venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install 'scikit-build-core>=0.11' 'torch>=2.10'
+	touch $@
+
+# One build serves both the package and the core's tests.
+.venv/installed: .venv/tools pyproject.toml $(NATIVE)
+	$(BIN)/pip install --no-build-isolation --editable '.[dev]' \
+	  --config-settings=build-dir=$(BUILD) \
+	  --config-settings=cmake.define.THINLY_TESTS=ON \
+	  --config-settings=cmake.define.THINLY_WERROR=$(if $(CI),ON,OFF)
+	@command -v nvcc >/dev/null || echo "nvcc was not found, so thinly was built for the CPU only."
+	touch $@

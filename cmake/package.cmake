@@ -1,0 +1,12 @@
+# Installs the core for find_package(thinly).
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/thinly)
+
+install(TARGETS thinly EXPORT thinly-targets)
+install(DIRECTORY include/thinly TYPE INCLUDE)
+install(EXPORT thinly-targets NAMESPACE thinly:: DESTINATION ${package_folder})
+configure_file(cmake/thinly-config.cmake.in thinly-config.cmake @ONLY)
+write_basic_package_version_file(thinly-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/thinly-config.cmake
+  ${PROJECT_BINARY_DIR}/thinly-config-version.cmake DESTINATION ${package_folder})

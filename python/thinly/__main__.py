@@ -1,0 +1,3 @@
+from thinly.cli import main
+
+main()

@@ -1,0 +1,86 @@
+"""Loads the compiled library, and holds the numbers by which its operators name things."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import thinly
+
+# In the order of the core's enums.
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+BACKENDS = ("baseline", "avx2", "avx512", "portable", "hopper")
+
+
+def _load() -> None:
+    if torch.__version__ < "2.10.0.dev0":
+        raise ImportError(
+            f"thinly needs torch 2.10 or later, but this is {torch.__version__}: "
+            "run `pip install --upgrade torch`"
+        )
+    # An editable install keeps the library apart from the sources.
+    for folder in thinly.__path__:
+        library = Path(folder, "libthinly_torch.so")
+        if library.exists():
+            torch.ops.load_library(str(library))
+            return
+    raise ImportError("thinly's compiled library is missing: run `pip install .` in its checkout")
+
+
+_load()
+
+
+_REGISTRATIONS = torch.library.Library("thinly", "IMPL")
+
+
+def bare_operator(name: str) -> Callable[..., Any]:
+    """An operator at the least cost to the host. Pass its errors through `restored`."""
+    return getattr(torch.ops.thinly, name).default._op
+
+
+def operator(name: str) -> Callable[..., Any]:
+    """One of the library's operators. None has a gradient, so none is public."""
+    overload = getattr(torch.ops.thinly, name).default
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return overload(*arguments)
+        except (RuntimeError, ValueError) as error:
+            raise restored(error) from None
+
+    return call
+
+
+def skip_autograd(name: str) -> None:
+    """Spares an operator torch's fallback for autograd, which only prepares a warning."""
+    _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def restored(error: Exception, who: str = "") -> Exception:
+    """The library's error as its own kind, which some torches lose. Any other is unchanged."""
+    message, prefix = str(error), f"{who}: " if who else ""
+    if message.startswith("thinly: "):
+        return ValueError(prefix + message.removeprefix("thinly: "))
+    if "out of memory. thinly" in message:
+        return torch.OutOfMemoryError(message)
+    return error
+
+
+def device_index(device: torch.device) -> int:
+    """How a planning operator names a device."""
+    if device.type != "cuda":
+        return -1
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+@contextlib.contextmanager
+def forced_backend(name: str) -> Iterator[None]:
+    """Caps the back end for the whole process, and lifts every cap afterwards."""
+    limit = operator("limit_backend")
+    limit(BACKENDS.index(name))
+    try:
+        yield
+    finally:
+        limit(-1)

@@ -1,0 +1,57 @@
+"""Timing forward and backward through a module, dense and converted."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from thinly.bench.cases import SUBJECT
+from thinly.bench.checks import check_beside_twin
+from thinly.bench.timer import Timer, rotation
+from thinly.convert.sparsify import sparsify
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Random inputs and an output gradient, to run forward and backward on."""
+
+    inputs: Sequence[Tensor]
+    grad: Tensor
+    autocast: torch.dtype | None
+
+    @classmethod
+    def random(
+        cls, like: Tensor, shape: tuple[int, int, int], autocast: torch.dtype | None = None
+    ) -> "Passes":
+        """For a `shape` of (tokens, out, in), on the device and in the dtype of `like`."""
+        tokens, out_features, in_features = shape
+        copies = rotation(tokens * in_features * like.element_size()) if like.is_cuda else 1
+        inputs = [like.new_empty(tokens, in_features).normal_() for _ in range(copies)]
+        # Small enough that sums over the tokens stay within fp16.
+        grad = like.new_empty(tokens, out_features, dtype=autocast).normal_(std=0.1)
+        return cls(inputs, grad, autocast)
+
+    def run(self, model: nn.Module, call: int = 0) -> list[Tensor]:
+        """The output, and then the gradients of the input and of every parameter."""
+        x = self.inputs[call].detach().requires_grad_()
+        enabled = self.autocast is not None
+        with torch.autocast(x.device.type, self.autocast, enabled, cache_enabled=False):
+            y = model(x)
+        return [y.detach(), *torch.autograd.grad(y, [x, *model.parameters()], self.grad)]
+
+    def sparse_copy(self, dense: nn.Module) -> nn.Module:
+        """A converted copy of the model, checked against its masked dense twin."""
+        sparse = copy.deepcopy(dense)
+        sparsify(sparse)
+        check_beside_twin(
+            SUBJECT, sparse, self.run, max(2 * torch.finfo(self.grad.dtype).eps, 1e-4)
+        )
+        return sparse
+
+    def measure(
+        self, timer: Timer, models: dict[str, nn.Module], graph: bool = True
+    ) -> dict[str, float]:
+        variants = {name: lambda i, m=model: self.run(m, i) for name, model in models.items()}
+        return timer.measure(variants, calls=len(self.inputs), graph=graph)

@@ -1,0 +1,25 @@
+"""A transformer's MLP, forward and backward, with the input gradient and the choice of masks."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from thinly.bench.cases import SUBJECT, Case
+from thinly.bench.passes import Passes
+from thinly.bench.timer import Timer
+
+_TOKENS, _WIDTH, _HIDDEN = 44160, 1024, 4096
+
+
+def run(timer: Timer) -> Iterator[Case]:
+    for name, dtype, autocast in (
+        ("fp16", torch.float16, None),
+        ("bf16", torch.bfloat16, None),
+        ("fp32 under bf16 autocast", torch.float32, torch.bfloat16),
+    ):
+        dense = nn.Sequential(nn.Linear(_WIDTH, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _WIDTH))
+        dense.to(timer.device, dtype)
+        passes = Passes.random(next(dense.parameters()), (_TOKENS, _WIDTH, _WIDTH), autocast)
+        times = passes.measure(timer, {"dense": dense, SUBJECT: passes.sparse_copy(dense)})
+        yield Case(f"ViT-L, {name}", times, floor=1.15, target=1.22)

@@ -1,0 +1,62 @@
+"""A whole training step of DINOv2-L, with every linear layer converted."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from thinly.bench.cases import SUBJECT, BenchmarkError, Case
+from thinly.bench.checks import check_beside_twin
+from thinly.bench.timer import Timer, Variant
+from thinly.convert.sparsify import sparsify
+
+_BATCH, _PIXELS, _TOKENS, _WIDTH = 32, 224, 257, 1024
+
+
+def run(timer: Timer) -> Iterator[Case]:
+    dense = _model(timer.device)
+    images = torch.randn(_BATCH, 3, _PIXELS, _PIXELS, device=timer.device, dtype=torch.float16)
+    # A loss such as the squared mean underflows in fp16, and zero gradients run faster.
+    grad = images.new_empty(_BATCH, _TOKENS, _WIDTH).normal_(std=1e-3)
+
+    def results(model: nn.Module) -> list[Tensor]:
+        hidden = model(images).last_hidden_state
+        first = next(layer for layer in model.modules() if isinstance(layer, nn.Linear))
+        return [hidden.detach(), *torch.autograd.grad(hidden, first.weight, grad)]
+
+    def stepper(model: nn.Module) -> Variant:
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
+
+        def step(_: int) -> None:
+            model(images).last_hidden_state.backward(grad)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    sparse = copy.deepcopy(dense)
+    sparsify(sparse)
+    check_beside_twin(SUBJECT, sparse, results, tolerance=0.05)
+    steps = {"dense": stepper(dense), SUBJECT: stepper(sparse)}
+    # The host's speed drifts, so the eager steps take many short turns.
+    eager = replace(timer, rounds=5 * timer.rounds).measure(steps, graph=False)
+    yield Case("DINOv2-L, eager", eager, floor=0.97, target=1.03)
+    yield Case("DINOv2-L, CUDA graph", timer.measure(steps), floor=1.03, target=1.06)
+
+
+def _model(device: torch.device) -> nn.Module:
+    try:
+        from transformers import Dinov2Config, Dinov2Model
+    except ImportError:
+        raise BenchmarkError("this suite needs transformers: pip install transformers") from None
+    config = Dinov2Config(
+        hidden_size=_WIDTH,
+        num_hidden_layers=24,
+        num_attention_heads=16,
+        patch_size=14,
+        image_size=518,
+    )
+    with device:
+        return Dinov2Model(config).half().train()

@@ -1,0 +1,80 @@
+"""The one timer of every benchmark.
+
+A GPU at its power limit runs a kernel faster or slower for what ran just before. So the variants
+take turns in a shuffled order, each burst follows an untimed one in which the clock settles, and
+each variant reports its median burst.
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+# Takes the number of the call, so that it can rotate its inputs out of the cache.
+Variant = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Timer:
+    device: torch.device
+    burst_seconds: float = 0.2
+    rounds: int = 3
+
+    def measure(
+        self, variants: Mapping[str, Variant], *, calls: int = 1, graph: bool = True
+    ) -> dict[str, float]:
+        """Microseconds per call. With `graph`, a GPU replays each variant's calls from a graph."""
+        runs = {name: self._prepare(variant, calls, graph) for name, variant in variants.items()}
+        repeats = {
+            name: max(1, round(self.burst_seconds / self._seconds(run, 1)))
+            for name, run in runs.items()
+        }
+        bursts: dict[str, list[float]] = {name: [] for name in runs}
+        order = random.Random(0)
+        for _ in range(self.rounds):
+            for name in order.sample(list(runs), len(runs)):
+                self._seconds(runs[name], repeats[name] // 2)
+                bursts[name].append(self._seconds(runs[name], repeats[name]) / calls)
+        return {name: 1e6 * statistics.median(seconds) for name, seconds in bursts.items()}
+
+    def _prepare(self, variant: Variant, calls: int, graph: bool) -> Callable[[], None]:
+        def run() -> None:
+            for call in range(calls):
+                variant(call)
+
+        if not graph or self.device.type != "cuda":
+            run()
+            run()
+            return run
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured, stream=stream):
+            run()
+        captured.replay()
+        return captured.replay
+
+    def _seconds(self, run: Callable[[], None], repeats: int) -> float:
+        if self.device.type != "cuda":
+            began = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            return (time.perf_counter() - began) / max(repeats, 1)
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(repeats):
+            run()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1e3 / max(repeats, 1)
+
+
+def rotation(tensor_bytes: int) -> int:
+    """How many copies of an input to take in turn, so that none is still in a GPU's L2."""
+    return min(8, max(2, -(-120_000_000 // max(tensor_bytes, 1))))

@@ -1,0 +1,33 @@
+"""Describing a model's layers."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from thinly.convert.obstacles import obstacles
+from thinly.convert.selection import check_model, is_linear
+from thinly.layers.base import Layer
+from thinly.records import Report
+
+
+def report(model: nn.Module) -> Report:
+    """Describes thinly's layers in a model, or one bare layer, and the layers it would skip.
+
+    The kernels are those that a call would use here and now. So call it under `torch.autocast` to
+    see those of autocast training.
+    """
+    check_model("report", model)
+    layers = {name: module for name, module in model.named_modules() if is_linear(module)}
+    return describe(layers, obstacles(model, layers))
+
+
+def describe(layers: dict[str, nn.Module], reasons: dict[str, str]) -> Report:
+    """The report on `layers`, given the obstacles that some of them have."""
+    result = Report()
+    for name, layer in layers.items():
+        if isinstance(layer, Layer):
+            record = layer._describe(name)
+            result.layers.append(replace(record, reason=reasons.get(name, record.reason)))
+        elif name in reasons:
+            result.skipped[name] = reasons[name]
+    return result

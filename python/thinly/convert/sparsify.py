@@ -1,0 +1,49 @@
+"""Converting a model for training with a fresh 2:4 mask at every step."""
+
+from torch import nn
+
+from thinly.convert.obstacles import obstacles
+from thinly.convert.reporting import describe
+from thinly.convert.selection import Selector, check_model, select
+from thinly.layers.base import Layer
+from thinly.layers.semi_sparse import SemiSparseWeight, make_semi_sparse
+from thinly.ops._two_four_native import plans
+from thinly.recipe import Recipe, resolve_recipe
+from thinly.records import Report
+
+
+def sparsify(
+    model: nn.Module,
+    recipe: Recipe | None = None,
+    *,
+    include: Selector | None = None,
+    exclude: Selector | None = None,
+) -> Report:
+    """Turns linear layers into `SemiSparseLinear`, in place.
+
+    Modules and Parameters keep their identity and `state_dict` is unchanged, so hooks, an existing
+    optimizer and dense checkpoints still work. A layer that is already converted takes the recipe.
+
+    Args:
+        model: The model to change. If the call fails, it is left as it was.
+        recipe: How the layers train.
+        include: Glob patterns over qualified names, or a predicate of (name, module) such as
+            `thinly.mlp_layers`. By default, every linear layer.
+        exclude: The layers to leave out, in the same form.
+    """
+    check_model("sparsify", model, for_one_layer="thinly.SemiSparseLinear.from_dense(layer)")
+    recipe = resolve_recipe("sparsify", recipe)
+    layers = select("sparsify", model, include, exclude)
+    reasons = obstacles(model, layers)
+    chosen = {
+        name: layer
+        for name, layer in layers.items()
+        if name not in reasons
+        and (isinstance(layer, SemiSparseWeight) or not isinstance(layer, Layer))
+    }
+    # A device that this build cannot use is found before anything changes.
+    for weight in (layer.get_parameter("weight") for layer in chosen.values()):
+        plans(weight.device, weight.dtype)
+    for name, layer in chosen.items():
+        make_semi_sparse(layer, name, recipe)
+    return describe(layers, reasons)

@@ -1,0 +1,1 @@
+"""`thinly demo`: one small transformer, trained dense and 2:4."""

@@ -1,0 +1,49 @@
+"""The bytes that the demo trains on."""
+
+import codecs
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_LIMIT = 16_000_000
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def standard_library() -> bytes:
+    """Python's own source, which every machine that runs this has."""
+    root = Path(sysconfig.get_path("stdlib"))
+    foreign = {"site-packages", "dist-packages", "test", "__pycache__", "encodings"}
+    packages = [path for path in root.iterdir() if path.is_dir() and path.name not in foreign]
+    files = [*root.glob("*.py"), *(file for path in packages for file in path.rglob("*.py"))]
+    return b"".join(file.read_bytes() for file in sorted(files))[:_LIMIT]
+
+
+def read_file(path: Path) -> bytes:
+    """The start of a file. Text becomes UTF-8 with plain line ends, however it was saved."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(4 * _LIMIT)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding:
+        data = data.decode(encoding, errors="replace").encode()
+    data = data.removeprefix(codecs.BOM_UTF8)
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")[:_LIMIT]
+
+
+def split(data: bytes, context: int) -> tuple[Tensor, Tensor]:
+    """Training and held-out bytes. The latter are a tenth, taken from all over the text."""
+    needed = 20 * (context + 1)
+    if len(data) < needed:
+        raise ValueError(f"the text has {len(data)} bytes; the demo needs at least {needed}")
+    pieces = 10 * max(1, min(50, len(data) // (100 * context)))
+    parts = torch.frombuffer(bytearray(data), dtype=torch.uint8).tensor_split(pieces)
+    return torch.cat([p for i, p in enumerate(parts) if i % 10 != 9]), torch.cat(parts[9::10])

@@ -1,0 +1,53 @@
+"""What a layer needs to know of the modes that torch is in, at the least cost to the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_any_transform = torch._C._are_functorch_transforms_active
+_STRIDED = torch.strided
+
+
+def compute_dtype(operand: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would take this operand here and now."""
+    device = "cuda" if operand.is_cuda else "cpu"
+    eligible = operand.is_floating_point() and operand.dtype is not torch.float64
+    if eligible and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return operand.dtype
+
+
+def as_computed(x: Tensor, weight: Tensor) -> Tensor:
+    """The input as the product takes it: cast if autocast is on."""
+    if x.dtype is weight.dtype and not _any_autocast():
+        return x
+    dtype = compute_dtype(x)
+    if dtype is not compute_dtype(weight):
+        raise ValueError("the input and the weight have different dtypes")
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def needs_torch_operations(x: Tensor) -> bool:
+    """Whether a call involves what our operators know nothing of: torch.func, forward-mode
+    differentiation, or a nested or sparse input."""
+    return (
+        x.layout is not _STRIDED
+        or x.is_nested
+        or forward_ad._current_level >= 0
+        or _any_transform()
+    )
+
+
+def is_plain_eager(x: Tensor) -> bool:
+    """Whether a call can go straight to an operator, which then checks its arguments."""
+    return not (is_compiling() or needs_torch_operations(x) or x.is_meta)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

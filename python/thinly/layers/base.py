@@ -1,0 +1,78 @@
+"""What every sparse layer has in common."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from thinly._checks import check_numbers, check_same_device, check_tensor
+from thinly.layers._modes import compute_dtype
+from thinly.records import LayerReport
+
+
+class Layer(nn.Module):
+    """The base of thinly's layers: what the whole-model calls ask of one."""
+
+    in_features: int
+    out_features: int
+    bias: Tensor | None
+
+    # The qualified name under which it was converted, for error messages.
+    _name = ""
+
+    def _who(self) -> str:
+        shape = f"{type(self).__name__}({self.in_features}, {self.out_features})"
+        return f"{shape} {self._name!r}" if self._name else shape
+
+    def _describe(self, name: str) -> LayerReport:
+        """Its row in a report, under the autocast state of the caller."""
+        raise NotImplementedError
+
+    def _prepare_densify(self, masked: bool, shared: "SharedWeights") -> Callable[[], None]:
+        """Does all that can fail, and returns the step that makes it a dense layer in place."""
+        raise NotImplementedError
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        """Raises the error that explains what is wrong with an input, if anything is."""
+        who = self._who()
+        check_tensor(who, "the input", x)
+        check_numbers(who, "the weight", weight)
+        check_same_device(who, "the input", x, "the layer", weight)
+        if self.bias is not None:
+            check_same_device(who, "the bias", self.bias, "the weight", weight)
+        if compute_dtype(x) is not compute_dtype(weight):
+            raise TypeError(
+                f"{who}: the input is {x.dtype}, but the layer computes in "
+                f"{compute_dtype(weight)}; convert one of them, or use torch.autocast"
+            )
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(
+                f"{who}: the input has shape {tuple(x.shape)}; "
+                f"its last dimension must be {self.in_features}"
+            )
+
+
+# For each Parameter that several modules hold, by id: its replacements so far, under any key.
+SharedWeights = dict[int, dict[Any, nn.Parameter]]
+
+
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The two attributes, found without nn.Module's slow `__getattr__` where that is possible."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether it is transformers' Conv1D: a linear layer with an (in, out) weight."""
+    return isinstance(module, conv1d_class() or ())
+
+
+def conv1d_class() -> type[nn.Module] | None:
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(p.numel() * p.element_size() for p in module.parameters(recurse=False))

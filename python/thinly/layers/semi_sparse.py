@@ -1,0 +1,176 @@
+"""Layers that keep a dense weight and choose a 2:4 mask from it on each call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinly._library import restored
+from thinly.layers import _classes, _distributed
+from thinly.layers import _semi_sparse_product as product
+from thinly.layers._modes import as_computed, compute_dtype, is_plain_eager
+from thinly.layers.base import (
+    Layer,
+    SharedWeights,
+    is_conv1d,
+    parameter_bytes,
+    weight_and_bias,
+)
+from thinly.ops import _bitmask
+from thinly.ops import _two_four_native as native
+from thinly.ops._two_four_native import ALGORITHMS
+from thinly.recipe import Recipe, resolve_recipe
+from thinly.records import LayerReport
+
+
+class SemiSparseWeight(Layer):
+    """The behaviour of `SemiSparseLinear`, apart from nn.Linear so that Conv1D can share it."""
+
+    weight: Tensor
+    recipe: Recipe
+
+    _dense_class: type[nn.Module] = nn.Linear
+    _stored_transposed = False
+
+    # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
+    _is_fsdp_managed_module = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = weight_and_bias(self)
+        if self._stored_transposed:
+            weight = weight.t()
+        algorithm = ALGORITHMS.index(self.recipe.algorithm)
+        keep_packed = not self._is_fsdp_managed_module
+        # A step is often bound by the host, so a bad input is explained only once it has failed.
+        try:
+            x = as_computed(input, weight)
+            if is_plain_eager(x):
+                return product.eager(x, weight, bias, algorithm, keep_packed)
+        except (AttributeError, RuntimeError, ValueError) as error:
+            self._check_input(input, weight)
+            raise restored(error, self._who()) from None
+        self._check_input(input, weight)
+        return product.general(x, weight, bias, algorithm, keep_packed)
+
+    def mask(self) -> Tensor:
+        """The (out, in) bool mask that the next call will use."""
+        return _bitmask.to_mask(self._choose(), self.out_features, self.in_features)
+
+    def to_dense(self) -> nn.Linear:
+        """A new nn.Linear that holds the masked weight."""
+        weight = self._oriented(_distributed.whole(self.weight))
+        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        masked = _bitmask.masked(weight, self._choose())
+        dense.weight = nn.Parameter(masked, self.weight.requires_grad)
+        if self.bias is not None:
+            bias = _distributed.whole(self.bias).clone()
+            dense.bias = nn.Parameter(bias, self.bias.requires_grad)
+        return dense.train(self.training)
+
+    def _oriented(self, matrix: Tensor) -> Tensor:
+        """From the stored orientation to (out, in), or back."""
+        return matrix.t() if self._stored_transposed else matrix
+
+    def _choose(self) -> Tensor:
+        weight = self._oriented(_distributed.whole(self.weight))
+        return native.choose(weight, ALGORITHMS.index(self.recipe.algorithm))
+
+    def _pruned(self, bitmask: Tensor) -> Tensor:
+        """True where a weight is pruned, laid out and sharded as the weight is."""
+        mask = _bitmask.to_mask(bitmask, self.out_features, self.in_features)
+        return _distributed.shard_like(self._oriented(~mask).contiguous(), self.weight)
+
+    def _describe(self, name: str) -> LayerReport:
+        kernel: str = "none"
+        reason: str | None = "its weight is on the meta device"
+        if not self.weight.is_meta:
+            plan = native.plans(self.weight.device, compute_dtype(self.weight))
+            kernel, reason = plan.kernel, plan.reason
+        return LayerReport(name, "2:4", 0.5, parameter_bytes(self), kernel, reason=reason)
+
+    def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
+        if "weight" not in self._parameters:
+            raise ValueError(
+                f"{self._who()}: its weight is computed from other tensors; "
+                "remove the parametrization or the pruning hook before densify"
+            )
+        weight = self.weight
+        bitmask = self._choose() if masked else None
+        if bitmask is not None and id(weight) in shared:
+            # Masking in place would change the other holders. Layers with one mask stay tied.
+            copies, key = shared[id(weight)], (self.recipe.algorithm, self._stored_transposed)
+            if key not in copies:
+                untied = weight.detach().masked_fill(self._pruned(bitmask), 0)
+                copies[key] = nn.Parameter(untied, weight.requires_grad)
+            weight, bitmask = copies[key], None
+
+        def commit() -> None:
+            if bitmask is not None:
+                weight.detach().masked_fill_(self._pruned(bitmask), 0)
+            self.weight = weight
+            added = ["recipe", "_name"]
+            if self._stored_transposed:
+                added += ["_stored_transposed", "in_features", "out_features"]
+            _classes.set_own_class(self, self._dense_class)
+            for name in added:
+                vars(self).pop(name, None)
+
+        return commit
+
+
+class SemiSparseLinear(SemiSparseWeight, nn.Linear):  # type: ignore[misc]
+    """`y = x (W * M)^T + b`, where the 2:4 mask M is chosen from W on each call.
+
+    The output and the input gradient are sparse products with the same M. The weight gradient is
+    dense and unmasked, so a pruned weight can grow back.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        recipe: Recipe | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = resolve_recipe(self._who(), recipe)
+
+    @classmethod
+    def from_dense(cls, linear: nn.Linear, recipe: Recipe | None = None) -> "SemiSparseLinear":
+        """A new layer that shares the Parameters of `linear`."""
+        who = f"{cls.__name__}.from_dense"
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(
+                f"{who}: expected an nn.Linear, not {type(linear).__name__}; "
+                "use thinly.sparsify for whole models and for Conv1D"
+            )
+        if not isinstance(linear.weight, nn.Parameter):
+            raise ValueError(
+                f"{who}: the weight is computed from other tensors; "
+                "remove the parametrization or the pruning hook first"
+            )
+        layer = cls(linear.in_features, linear.out_features, False, "meta", recipe=recipe)
+        layer.weight, layer.bias = linear.weight, linear.bias
+        return layer.train(linear.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"
+
+
+def make_semi_sparse(module: Any, name: str, recipe: Recipe) -> None:
+    """Turns a linear layer into a semi-sparse one in place."""
+    if not isinstance(module, SemiSparseWeight):
+        dense_class = _classes.own_class(module)
+        if is_conv1d(module):
+            module.in_features, module.out_features = module.weight.shape
+            module._stored_transposed = True
+            cls = _classes.blend(SemiSparseWeight, dense_class, "SemiSparse")
+        elif dense_class is nn.Linear:
+            cls = SemiSparseLinear
+        else:
+            cls = _classes.blend(SemiSparseLinear, dense_class, "SemiSparse")
+        _classes.set_own_class(module, cls)
+    module.recipe, module._name = recipe, name

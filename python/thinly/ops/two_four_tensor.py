@@ -1,0 +1,179 @@
+"""A matrix that is 2:4 both ways, as a tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from thinly._checks import check_same_device
+from thinly._library import DTYPES
+from thinly.ops import _bitmask
+from thinly.ops import _two_four_native as native
+
+aten = torch.ops.aten
+_PARTS = ("packed", "meta", "packed_t", "meta_t", "_bits")
+
+
+class TwoFourTensor(Tensor):
+    """The packed values and metadata of a matrix and of its transpose, made by `tile` or `apply`.
+
+    It multiplies with a dense tensor on either side, and gradients reach that tensor.
+    """
+
+    packed: Tensor
+    meta: Tensor
+    packed_t: Tensor
+    meta_t: Tensor
+    _bits: Tensor
+    _flipped: bool  # Whether `_bits` is the bitmask of the transpose.
+
+    def __new__(
+        cls, shape: Sequence[int], packed: Tensor, *parts: Tensor, flipped: bool = False
+    ) -> "TwoFourTensor":
+        # Transposed strides tell autograd that t() is a view.
+        strides = (1, max(shape[0], 1)) if flipped else None
+        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+            cls, shape, strides=strides, dtype=packed.dtype, device=packed.device
+        )
+
+    def __init__(self, shape: Sequence[int], *parts: Tensor, flipped: bool = False) -> None:
+        self.packed, self.meta, self.packed_t, self.meta_t, self._bits = parts
+        self._flipped = flipped
+
+    @property
+    def bitmask(self) -> Tensor:
+        """uint8 of shape (ceil(rows / 8), ceil(cols / 8), 8)."""
+        return _bitmask.transposed(self._bits) if self._flipped else self._bits
+
+    def mask(self) -> Tensor:
+        """A bool matrix that is true where an entry is kept."""
+        return _bitmask.to_mask(self.bitmask, *self.shape)
+
+    def to_dense(self) -> Tensor:  # type: ignore[override]
+        """A plain matrix, with zeros where entries are pruned."""
+        return native.unpack(self.packed, self.meta, *self.shape)
+
+    # torch's own operators would swallow the message of a TypeError.
+    def __matmul__(self, other: Any) -> Tensor:
+        return _matmul(self, other) if isinstance(other, Tensor) else NotImplemented
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return _matmul(other, self) if isinstance(other, Tensor) else NotImplemented
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TwoFourTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return list(_PARTS), self._flipped
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], flipped: bool, shape: Sequence[int], strides: Sequence[int]
+    ) -> "TwoFourTensor":
+        return TwoFourTensor(shape, *(parts[name] for name in _PARTS), flipped=flipped)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # torch would broadcast the matrix over a batch, which a packed one cannot be.
+        if func in _FOLDED_PRODUCTS and not (kwargs and "out" in kwargs):
+            return _FOLDED_PRODUCTS[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is aten.mm.default:
+            return _multiply(*args)
+        if func in _REARRANGEMENTS:
+            # A view must be the same kind of tensor as its base, whatever the mode.
+            inference = (
+                args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
+            )
+            with torch.inference_mode(inference), torch.no_grad():
+                result = _REARRANGEMENTS[func](*args, **kwargs)
+            return return_and_correct_aliasing(func, args, kwargs, result)
+        # Under inference mode, operators arrive before torch has broken them down.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise TypeError(f"TwoFourTensor does not support {func}; call to_dense() on it first")
+        return result
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "TwoFourTensor":
+        parts = (change(getattr(self, name)) for name in _PARTS)
+        return TwoFourTensor(self.shape, *parts, flipped=self._flipped)
+
+    def _transposed(self, swap: bool = True) -> "TwoFourTensor":
+        if not swap:
+            return self._map(lambda part: part)
+        parts = self.packed_t, self.meta_t, self.packed, self.meta, self._bits
+        return TwoFourTensor(self.shape[::-1], *parts, flipped=not self._flipped)
+
+    def _copied(
+        self, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
+    ) -> "TwoFourTensor":
+        if dtype is not None and dtype not in DTYPES:
+            raise TypeError(f"a TwoFourTensor cannot be {dtype}; call to_dense() on it first")
+        return self._map(
+            lambda part: part.to(device, dtype if part.is_floating_point() else None, copy=True)
+        )
+
+
+_REARRANGEMENTS: dict[Any, Callable[..., TwoFourTensor]] = {
+    aten.t.default: TwoFourTensor._transposed,
+    aten.transpose.int: lambda a, first, second: a._transposed((first - second) % 2 == 1),
+    aten.permute.default: lambda a, order: a._transposed(order[0] % 2 == 1),
+    aten.detach.default: lambda a: a._transposed(False),
+    aten.alias.default: lambda a: a._transposed(False),
+    aten.clone.default: TwoFourTensor._copied,
+    aten._to_copy.default: TwoFourTensor._copied,
+}
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    who = "TwoFourTensor product"
+    if isinstance(left, TwoFourTensor) and isinstance(right, TwoFourTensor):
+        raise TypeError(f"{who}: both operands are sparse; call to_dense() on one")
+    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        raise ValueError(
+            f"{who}: cannot multiply shapes {tuple(left.shape)} and {tuple(right.shape)}; "
+            "the left operand's columns must match the right one's rows"
+        )
+    if left.dtype != right.dtype:
+        raise TypeError(f"{who}: the operands are {left.dtype} and {right.dtype}; convert one")
+    check_same_device(who, "the left operand", left, "the right one", right)
+    if isinstance(left, TwoFourTensor):
+        return native.linear(right.t(), left.packed, left.meta, len(left), None, True, -1)
+    assert isinstance(right, TwoFourTensor)
+    return native.linear(left, right.packed_t, right.meta_t, right.shape[1], None, False, -1)
+
+
+def _matmul(input: Tensor, other: Tensor) -> Tensor:
+    """torch.matmul as one `mm`, whatever the dimensions of the dense operand."""
+    if input.dim() == 0 or other.dim() == 0 or input.dim() == other.dim() == 2:
+        return torch.mm(input, other)
+    if isinstance(other, TwoFourTensor):
+        tokens = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
+        return torch.mm(tokens, other).view(*input.shape[:-1], other.shape[1])
+    if other.dim() == 1:
+        return _matmul(other, input.t())
+    return _matmul(other.mT, input.t()).mT.contiguous()
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = _matmul(input, weight.t())
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+_FOLDED_PRODUCTS: dict[Any, Callable[..., Tensor]] = {
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
+    torch.nn.functional.linear: _linear,
+}

@@ -1,0 +1,37 @@
+#include "core/check.h"
+
+namespace thinly {
+
+bool is_aligned(const void* pointer, int64_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) == 0;
+}
+
+void check_matrix(const Context& context, const char* name, const MatrixView& matrix) {
+  require(matrix.rows >= 0 && matrix.cols >= 0 && matrix.rows <= kMaxExtent &&
+              matrix.cols <= kMaxExtent,
+          name, " is ", matrix.rows, " x ", matrix.cols, ", but each side must be between 0 and ",
+          kMaxExtent);
+  require(matrix.row_stride >= 0 && matrix.col_stride >= 0, name, " has a negative stride");
+  require(matrix.empty() || matrix.data != nullptr, name, " has no data");
+  require(is_aligned(matrix.data, size_of(matrix.dtype)), name, " is not aligned to its elements");
+  require(context.device == Device::kCpu || matrix.dtype != DType::kFloat64, name,
+          " is float64, which runs only on the CPU: use float32, bfloat16 or float16");
+}
+
+void check_shape(const char* name, const MatrixView& matrix, int64_t rows, int64_t cols) {
+  require(matrix.rows == rows && matrix.cols == cols, name, " is ", matrix.rows, " x ", matrix.cols,
+          ", but must be ", rows, " x ", cols);
+}
+
+void check_dtype(const char* name, DType actual, DType expected) {
+  require(actual == expected, name, " is ", name_of(actual), ", but must be ", name_of(expected));
+}
+
+void check_workspace(Workspace workspace, int64_t needed) {
+  require(std::ssize(workspace) >= needed, "the workspace has ", workspace.size(),
+          " bytes, but this call needs ", needed);
+  require(is_aligned(workspace.data(), kBufferAlignment), "the workspace must be aligned to ",
+          kBufferAlignment, " bytes");
+}
+
+}  // namespace thinly

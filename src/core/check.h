@@ -1,0 +1,39 @@
+// Argument checks. Messages are put together only when a check fails.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+
+#include "thinly/context.h"
+#include "thinly/view.h"
+
+namespace thinly {
+
+/// The most rows or columns that a matrix may have. Device code keeps coordinates in 32 bits.
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
+
+template <class... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  std::ostringstream message;
+  message << "thinly: ";
+  (message << ... << parts);
+  throw std::invalid_argument(message.str());
+}
+
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) [[unlikely]] {
+    reject(parts...);
+  }
+}
+
+bool is_aligned(const void* pointer, int64_t bytes);
+
+/// Sizes and strides in range, data present and aligned, and a dtype that the device has.
+void check_matrix(const Context& context, const char* name, const MatrixView& matrix);
+
+void check_shape(const char* name, const MatrixView& matrix, int64_t rows, int64_t cols);
+void check_dtype(const char* name, DType actual, DType expected);
+void check_workspace(Workspace workspace, int64_t needed);
+
+}  // namespace thinly

@@ -1,0 +1,111 @@
+// Validation and dispatch of the 2:4 operations.
+#include "thinly/two_four.h"
+
+#include <optional>
+
+#include "core/check.h"
+#include "core/kernels.h"
+#include "core/two_four_plan.h"
+#include "formats/block_mask.h"
+#include "formats/two_four_layout.h"
+
+namespace thinly::two_four {
+namespace {
+
+void check_packed(const char* name, const Packed& packed, int64_t rows, int64_t cols) {
+  require(packed.rows == rows && packed.cols == cols, name, " is ", packed.rows, " x ", packed.cols,
+          ", but must be ", rows, " x ", cols);
+  require(rows == 0 || cols == 0 || (packed.values != nullptr && packed.metadata != nullptr), name,
+          " lacks its values or its metadata");
+  require(
+      is_aligned(packed.values, kBufferAlignment) && is_aligned(packed.metadata, kBufferAlignment),
+      name, " must be aligned to ", kBufferAlignment, " bytes");
+}
+
+/// Returns the dtype that the outputs share.
+DType check_outputs(const Context& context, const MatrixView& matrix, const Outputs& outputs) {
+  std::optional<DType> shared;
+  const auto share = [&](const char* name, DType dtype) {
+    check_dtype(name, dtype, shared.value_or(dtype));
+    shared = dtype;
+  };
+  if (outputs.packed.values != nullptr) {
+    check_packed("the packed matrix", outputs.packed, matrix.rows, matrix.cols);
+    share("the packed matrix", outputs.packed.dtype);
+  }
+  if (outputs.packed_t.values != nullptr) {
+    check_packed("the packed transpose", outputs.packed_t, matrix.cols, matrix.rows);
+    share("the packed transpose", outputs.packed_t.dtype);
+  }
+  if (outputs.dense.data != nullptr) {
+    check_matrix(context, "the masked matrix", outputs.dense);
+    check_shape("the masked matrix", outputs.dense, matrix.rows, matrix.cols);
+    share("the masked matrix", outputs.dense.dtype);
+  }
+  const DType dtype = shared.value_or(matrix.dtype);
+  require(dtype == matrix.dtype || (size_of(dtype) == 2 && matrix.dtype != DType::kFloat64), "a ",
+          name_of(matrix.dtype), " matrix cannot be packed as ", name_of(dtype));
+  return dtype;
+}
+
+void pass_over(const Context& context, const MatrixView& matrix, Algorithm algorithm,
+               const uint8_t* given, const Outputs& outputs) {
+  check_matrix(context, "the matrix", matrix);
+  require(is_aligned(given, sizeof(BlockMask)) && is_aligned(outputs.bitmask, sizeof(BlockMask)),
+          "a bitmask must be aligned to 8 bytes");
+  const DType dtype = check_outputs(context, matrix, outputs);
+  if (matrix.empty()) return;
+  kernels_of(context.device).two_four.tile(context, {matrix, algorithm, given, dtype, outputs});
+}
+
+}  // namespace
+
+int64_t bitmask_bytes(int64_t rows, int64_t cols) {
+  return ceil_div(rows, kBlock) * ceil_div(cols, kBlock) * int64_t{sizeof(BlockMask)};
+}
+
+int64_t values_bytes(int64_t rows, int64_t cols, DType dtype) {
+  return Layout::of(rows, cols).records() * kRecordValues * size_of(dtype);
+}
+
+int64_t metadata_bytes(int64_t rows, int64_t cols) {
+  return Layout::of(rows, cols).records() * kRecordMetadataBytes;
+}
+
+void tile(const Context& context, const MatrixView& matrix, Algorithm algorithm,
+          const Outputs& outputs) {
+  require(algorithm >= Algorithm::kMagnitude && algorithm <= Algorithm::kCausal,
+          "unknown algorithm ", static_cast<int>(algorithm));
+  pass_over(context, matrix, algorithm, nullptr, outputs);
+}
+
+void apply(const Context& context, const MatrixView& matrix, const uint8_t* bitmask,
+           const Outputs& outputs) {
+  require(matrix.empty() || bitmask != nullptr, "the bitmask has no data");
+  pass_over(context, matrix, Algorithm::kMagnitude, bitmask, outputs);
+}
+
+void unpack(const Context& context, const Packed& packed, const MutableMatrixView& dense) {
+  check_matrix(context, "the dense matrix", dense);
+  check_packed("the packed matrix", packed, dense.rows, dense.cols);
+  check_dtype("the dense matrix", dense.dtype, packed.dtype);
+  if (dense.empty()) return;
+  kernels_of(context.device).two_four.unpack(context, packed, dense);
+}
+
+void linear(const Context& context, const Plan& plan, const MatrixView& x, const Packed& w,
+            const VectorView& bias, const MutableMatrixView& y, Workspace workspace) {
+  check_matrix(context, "x", x);
+  check_matrix(context, "y", y);
+  check_shape("x", x, y.rows, w.cols);
+  check_packed("w", w, y.cols, x.cols);
+  check_dtype("x", x.dtype, w.dtype);
+  check_dtype("y", y.dtype, w.dtype);
+  require(bias.data == nullptr || bias.size == w.rows, "the bias has ", bias.size,
+          " elements, but w has ", w.rows, " rows");
+  check_workspace(workspace, check_plan(target_of(context.device), Problem::of(x, y), plan));
+  if (y.empty()) return;
+  kernels_of(context.device).two_four.linear(context, {plan, x, w, bias, y, workspace});
+}
+
+}  // namespace thinly::two_four

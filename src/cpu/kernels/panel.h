@@ -1,0 +1,118 @@
+// Moving a dense matrix of (tokens, features) into panels and back. See cpu/panel_plan.h.
+#pragma once
+
+#include "cpu/kernels/parallel.h"
+#include "cpu/kernels/vector.h"
+#include "formats/number.h"
+
+namespace thinly::cpu::THINLY_ISA {
+
+/// One feature of a panel's tokens.
+template <class W>
+struct Line {
+  static constexpr int kTokens = kLineVectors * kLanes<W>;
+  Vector<W> vectors[kLineVectors];
+};
+
+template <class T>
+THINLY_INLINE Vector<Wide<T>> load_widened(const T* from) {
+  Wide<T> lanes[kLanes<Wide<T>>];
+  for (int i = 0; i < kLanes<Wide<T>>; ++i) lanes[i] = widen(from[i]);
+  return bit_cast<Vector<Wide<T>>>(lanes);
+}
+
+template <class T>
+THINLY_INLINE void store_rounded(T* to, Vector<Wide<T>> vector) {
+  Wide<T> lanes[kLanes<Wide<T>>];
+  __builtin_memcpy(lanes, &vector, sizeof(lanes));
+  for (int i = 0; i < kLanes<Wide<T>>; ++i) to[i] = convert<T>(lanes[i]);
+}
+
+/// Fills `count` lines from x's entries at (token, feature) onward, with zeros past x's edges.
+template <class T>
+void load_lines(const MatrixView& x, int64_t token, int64_t feature, int64_t count,
+                Line<Wide<T>>* lines) {
+  using W = Wide<T>;
+  constexpr int kSide = kLanes<W>;
+  for (int v = 0; v < kLineVectors; ++v, token += kSide) {
+    const int64_t tokens = smaller(x.rows - token, kSide);
+    int64_t i = 0;
+    if (tokens == kSide && x.col_stride == 1) {
+      for (; i + kSide <= smaller(count, x.cols - feature); i += kSide) {
+        Vector<W> square[kSide];
+        for (int t = 0; t < kSide; ++t) square[t] = load_widened(&at<T>(x, token + t, feature + i));
+        transpose<W>(square);
+        for (int f = 0; f < kSide; ++f) lines[i + f].vectors[v] = square[f];
+      }
+    } else if (tokens == kSide && x.row_stride == 1) {
+      for (; i < smaller(count, x.cols - feature); ++i) {
+        lines[i].vectors[v] = load_widened(&at<T>(x, token, feature + i));
+      }
+    }
+    for (; i < count; ++i) {
+      Vector<W> vector = {};
+      for (int t = 0; t < tokens && feature + i < x.cols; ++t) {
+        vector[t] = widen(at<T>(x, token + t, feature + i));
+      }
+      lines[i].vectors[v] = vector;
+    }
+  }
+}
+
+/// Writes `count` lines to y at (token, feature) onward, as far as y reaches.
+template <class T>
+void store_lines(const Line<Wide<T>>* lines, int64_t count, const MutableMatrixView& y,
+                 int64_t token, int64_t feature) {
+  using W = Wide<T>;
+  constexpr int kSide = kLanes<W>;
+  count = smaller(count, y.cols - feature);
+  for (int v = 0; v < kLineVectors && token < y.rows; ++v, token += kSide) {
+    const int64_t tokens = smaller(y.rows - token, kSide);
+    int64_t i = 0;
+    if (y.col_stride == 1) {
+      for (; i + kSide <= count; i += kSide) {
+        Vector<W> square[kSide];
+        for (int f = 0; f < kSide; ++f) square[f] = lines[i + f].vectors[v];
+        transpose<W>(square);
+        for (int t = 0; t < tokens; ++t)
+          store_rounded(&at<T>(y, token + t, feature + i), square[t]);
+      }
+    } else if (tokens == kSide && y.row_stride == 1) {
+      for (; i < count; ++i) store_rounded(&at<T>(y, token, feature + i), lines[i].vectors[v]);
+    }
+    for (; i < count; ++i) {
+      for (int t = 0; t < tokens; ++t) {
+        at<T>(y, token + t, feature + i) = convert<T>(lines[i].vectors[v][t]);
+      }
+    }
+  }
+}
+
+/// Packs all of x into the workspace, `features` lines to a panel, and returns the first line.
+template <class T>
+const Line<Wide<T>>* pack_panels(const Context& context, const MatrixView& x, int64_t features,
+                                 Workspace workspace) {
+  using L = Line<Wide<T>>;
+  constexpr int64_t kTaskLines = 256;
+  auto* lines = reinterpret_cast<L*>(workspace.data());
+  const int64_t parts = ceil_div(features, kTaskLines);
+  parallel(context, ceil_div(x.rows, L::kTokens) * parts, [&](int64_t task) {
+    const int64_t panel = task / parts;
+    const int64_t first = task % parts * kTaskLines;
+    load_lines<T>(x, panel * L::kTokens, first, smaller(features - first, kTaskLines),
+                  lines + panel * features + first);
+  });
+  return lines;
+}
+
+/// Starts `count` lines of a result at the bias of the features from `feature`, or at zero.
+template <class W>
+void start_lines(const VectorView& bias, int64_t feature, int64_t count, Line<W>* lines) {
+  for (int64_t i = 0; i < count; ++i) {
+    const bool present = bias.data != nullptr && feature + i < bias.size;
+    const W value = present ? read<W>(bias, feature + i) : W{0};
+    for (auto& vector : lines[i].vectors) vector = Vector<W>{} + value;
+  }
+}
+
+}  // namespace thinly::cpu::THINLY_ISA

@@ -1,0 +1,9 @@
+#include "cpu/backend.h"
+#include "cpu/kernels/dense.h"
+#include "cpu/kernels/two_four.h"
+
+namespace thinly::cpu::THINLY_ISA {
+
+const Kernels kKernels = {.dense = kDense, .two_four = kTwoFour};
+
+}  // namespace thinly::cpu::THINLY_ISA

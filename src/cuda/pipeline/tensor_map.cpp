@@ -1,0 +1,52 @@
+#include "cuda/pipeline/tensor_map.h"
+
+#include <array>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/runtime.h"
+
+namespace thinly::cuda {
+namespace {
+
+/// Found at run time: linking libcuda would stop the library loading on a machine without a GPU.
+decltype(&cuTensorMapEncodeTiled) encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000,
+                                           cudaEnableDefault, nullptr),
+          "finding cuTensorMapEncodeTiled");
+    if (found == nullptr) throw std::runtime_error("the CUDA driver is too old: update it");
+    return found;
+  }();
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const MatrixView& matrix, int box_rows) {
+  const std::array sizes = {static_cast<cuuint64_t>(matrix.cols),
+                            static_cast<cuuint64_t>(matrix.rows)};
+  const auto pitch = static_cast<cuuint64_t>(matrix.row_stride * size_of(matrix.dtype));
+  const std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> every_element = {1, 1};
+  CUtensorMap map;
+  const auto encode = [&] {
+    return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data),
+                     sizes.data(), &pitch, box.data(), every_element.data(),
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = encode();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    // A thread that has made no CUDA call yet, such as autograd's, has no context.
+    check(cudaSetDevice(current_device()), "entering the device's context");
+    status = encode();
+  }
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace thinly::cuda

@@ -1,0 +1,68 @@
+// Warp-wide instructions that cuda::ptx lacks.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "formats/number.h"
+
+namespace thinly::cuda::ptx {
+
+using namespace ::cuda::ptx;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The same place in the shared memory of another block of the cluster.
+template <class T>
+__device__ __forceinline__ T* in_block(T* pointer, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// A value that is the same across the warp. The compiler then keeps it in a uniform register,
+/// where it would otherwise work it out again from slow special registers at each use.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+
+/// Rounds two numbers into one register, the first in its low half.
+template <class T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+/// Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix
+/// l / 8.
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  }
+}
+
+/// Gives this warpgroup's spare registers back to the block.
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace thinly::cuda::ptx

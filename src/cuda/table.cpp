@@ -1,0 +1,12 @@
+#include "cuda/backend.h"
+#include "cuda/dense/launchers.h"
+#include "cuda/two_four/launchers.h"
+
+namespace thinly::cuda {
+
+const Kernels& kernels() {
+  static constexpr Kernels kKernels = {.dense = kDense, .two_four = two_four::kTable};
+  return kKernels;
+}
+
+}  // namespace thinly::cuda

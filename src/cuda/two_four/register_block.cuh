@@ -1,0 +1,171 @@
+// An 8x8 block of a matrix in one thread's registers. 16-bit elements stay two to a register.
+#pragma once
+
+#include "cuda/ptx/warp.cuh"
+#include "formats/block_mask.h"
+
+namespace thinly::cuda::two_four {
+
+using thinly::two_four::BlockMask;
+using thinly::two_four::half_of;
+using thinly::two_four::kBlock;
+
+template <class T>
+struct RegisterBlock {
+  static constexpr bool kPaired = sizeof(T) == 2;
+  static constexpr int kRowWords = kBlock * sizeof(T) / 4;
+
+  /// A row's four kept values.
+  using Kept = std::conditional_t<kPaired, uint2, uint4>;
+
+  uint32_t words[kBlock][kRowWords];
+
+  __device__ __forceinline__ T operator()(int row, int col) const {
+    if constexpr (kPaired) {
+      return {static_cast<uint16_t>(words[row][col / 2] >> (col % 2 * 16))};
+    } else {
+      return bit_cast<T>(words[row][col]);
+    }
+  }
+
+  /// The block must lie wholly inside a row-major matrix.
+  __device__ __forceinline__ static RegisterBlock load_rows(const MatrixView& matrix, int row,
+                                                            int col) {
+    RegisterBlock block;
+    const T* from = static_cast<const T*>(matrix.data) + row * matrix.row_stride + col;
+#pragma unroll
+    for (int r = 0; r < kBlock; ++r, from += matrix.row_stride) {
+#pragma unroll
+      for (int w = 0; w < kRowWords; w += 4) {
+        const uint4 four = reinterpret_cast<const uint4*>(from)[w / 4];
+        memcpy(&block.words[r][w], &four, sizeof(four));
+      }
+    }
+    return block;
+  }
+
+  __device__ __forceinline__ void store_rows(const MutableMatrixView& matrix, int row,
+                                             int col) const {
+    T* to = static_cast<T*>(matrix.data) + row * matrix.row_stride + col;
+#pragma unroll
+    for (int r = 0; r < kBlock; ++r, to += matrix.row_stride) {
+#pragma unroll
+      for (int w = 0; w < kRowWords; w += 4) {
+        const uint32_t* four = &words[r][w];
+        reinterpret_cast<uint4*>(to)[w / 4] = {four[0], four[1], four[2], four[3]};
+      }
+    }
+  }
+
+  /// For any strides, and for edges. What is not `present` is zero.
+  __device__ __forceinline__ static RegisterBlock gather(const MatrixView& matrix, int row, int col,
+                                                         BlockMask present) {
+    RegisterBlock block = {};
+    // A rolled loop that shifts rows in keeps this rare path short and light on registers.
+#pragma unroll 1
+    for (int r = 0; r < kBlock; ++r, present >>= kBlock) {
+      BitsOf<T> line[kBlock] = {};
+#pragma unroll
+      for (int c = 0; c < kBlock; ++c) {
+        if (present >> c & 1) line[c] = at<BitsOf<T>>(matrix, row + r, col + c);
+      }
+      block.shift_up();
+      memcpy(block.words[kBlock - 1], line, sizeof(line));
+    }
+    return block;
+  }
+
+  __device__ __forceinline__ void scatter(const MutableMatrixView& matrix, int row, int col,
+                                          BlockMask present) const {
+    RegisterBlock rest = *this;
+#pragma unroll 1
+    for (int r = 0; r < kBlock; ++r, present >>= kBlock) {
+#pragma unroll
+      for (int c = 0; c < kBlock; ++c) {
+        if (present >> c & 1) at<T>(matrix, row + r, col + c) = rest(0, c);
+      }
+      rest.shift_up();
+    }
+  }
+
+  __device__ __forceinline__ RegisterBlock transposed() const {
+    RegisterBlock result;
+    for_each_word([&](int r, int w) {
+      if constexpr (kPaired) {
+        result.words[r][w] =
+            __byte_perm(words[2 * w][r / 2], words[2 * w + 1][r / 2], r % 2 == 0 ? 0x5410 : 0x7632);
+      } else {
+        result.words[r][w] = words[w][r];
+      }
+    });
+    return result;
+  }
+
+  template <class To>
+  __device__ __forceinline__ RegisterBlock<To> converted() const {
+    if constexpr (std::is_same_v<To, T>) {
+      return *this;
+    } else {
+      RegisterBlock<To> result;
+      result.for_each_word([&](int r, int w) {
+        result.words[r][w] =
+            ptx::pack_pair<To>(widen((*this)(r, 2 * w)), widen((*this)(r, 2 * w + 1)));
+      });
+      return result;
+    }
+  }
+
+  __device__ __forceinline__ RegisterBlock masked(BlockMask mask) const {
+    RegisterBlock result;
+    for_each_word([&](int r, int w) {
+      // A shift brings one column's bits to the tops of the bytes, which prmt can spread.
+      const uint32_t half = half_of(mask, r / 4);
+      const int col = kPaired ? 2 * w : w;
+      const uint32_t selector = (kPaired ? 0xCC88 : 0x8888) + r % 4 * 0x1111;
+      const uint32_t next = kPaired ? half << (6 - col) : 0;
+      result.words[r][w] = words[r][w] & ptx::prmt(half << (7 - col), next, selector);
+    });
+    return result;
+  }
+
+  /// The values of one row at the positions that `metadata` names.
+  __device__ __forceinline__ Kept kept(int row, BlockMask metadata) const {
+    const uint32_t half = half_of(metadata, row / 4);
+    if constexpr (kPaired) {
+      // A position p becomes the selector of bytes 2p and 2p + 1, for four rows at once.
+      const auto selectors = [&](int slot) {
+        return (half >> (2 * slot) & 0x03030303U) * 0x22 + 0x10101010U;
+      };
+      const auto pair = [&](int group) {
+        const uint32_t selector =
+            __byte_perm(selectors(2 * group), selectors(2 * group + 1), 0x40 + row % 4 * 0x11);
+        return ptx::prmt(words[row][2 * group], words[row][2 * group + 1], selector);
+      };
+      return {pair(0), pair(1)};
+    } else {
+      const auto value = [&](int slot) {
+        const uint32_t position = half >> (row % 4 * 8 + 2 * slot);
+        const uint32_t* group = &words[row][slot / 2 * 4];
+        const uint32_t low = position & 1 ? group[1] : group[0];
+        const uint32_t high = position & 1 ? group[3] : group[2];
+        return position & 2 ? high : low;
+      };
+      return {value(0), value(1), value(2), value(3)};
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ static void for_each_word(const Body& body) {
+#pragma unroll
+    for (int i = 0; i < kBlock * kRowWords; ++i) body(i / kRowWords, i % kRowWords);
+  }
+
+ private:
+  __device__ __forceinline__ void shift_up() {
+    for_each_word([&](int r, int w) {
+      if (r + 1 < kBlock) words[r][w] = words[r + 1][w];
+    });
+  }
+};
+
+}  // namespace thinly::cuda::two_four

@@ -1,0 +1,21 @@
+// The dense parts of a linear layer. Products are torch's own, and ignore autocast.
+#pragma once
+
+#include "torch/tensors.h"
+
+namespace thinly::adapter {
+
+/// result = a b. `result` may have another dtype.
+void multiply_dense(const Call& call, const Matrix& a, const Matrix& b, const Matrix& result);
+
+/// y = x w^T + bias. `bias` may have another dtype.
+void linear_dense(const Call& call, const Matrix& x, const Matrix& w, std::optional<Tensor> bias,
+                  const Matrix& y);
+
+/// grad^T x, with the dtype and the layout of `weight`.
+Tensor weight_gradient(const Call& call, const Matrix& grad, const Matrix& x,
+                       const MatrixView& weight);
+
+Tensor bias_gradient(Call& call, const MatrixView& grad, DType dtype);
+
+}  // namespace thinly::adapter

@@ -1,0 +1,13 @@
+find_package(GTest REQUIRED)
+thinly_sources(test_sources tests/cpp/*_test.cpp)
+add_executable(thinly_tests ${test_sources})
+target_include_directories(thinly_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(thinly_tests PRIVATE thinly GTest::gtest_main)
+add_test(NAME core COMMAND thinly_tests)
+
+foreach(set avx2 avx512)
+  if(TARGET thinly_${set})
+    add_test(NAME ${set}_shares_no_code COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh
+      ${set} $<TARGET_OBJECTS:thinly_${set}> COMMAND_EXPAND_LISTS)
+  endif()
+endforeach()

@@ -1,0 +1,23 @@
+"""Runs a function on two gloo ranks over loopback."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+
+def on_two_ranks(function, folder):
+    torch.multiprocessing.spawn(_enter, (function, str(folder / "rendezvous")), nprocs=2)
+
+
+def _enter(rank, function, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
+    try:
+        function(rank)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()

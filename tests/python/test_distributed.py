@@ -1,0 +1,92 @@
+"""Two ranks equal one process."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+import thinly
+from ranks import on_two_ranks
+from reference import mlp
+
+assert_close = torch.testing.assert_close
+
+
+def seeded_model(seed=0):
+    # Shards of 50 rows cut through tiles.
+    torch.manual_seed(seed)
+    return mlp(width=16, hidden=100, out=10).double()
+
+
+def batch():
+    return torch.randn(8, 16, generator=torch.Generator().manual_seed(5), dtype=torch.float64)
+
+
+def train(model, optimizer, x):
+    for _ in range(3):
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def with_optimizer(model):
+    return model, torch.optim.AdamW(model.parameters(), lr=0.05)
+
+
+def check_ddp(rank):
+    single, mine = seeded_model(), seeded_model(rank)
+    thinly.sparsify(single)
+    thinly.sparsify(mine)
+    train(*with_optimizer(single), batch())
+    train(*with_optimizer(nn.parallel.DistributedDataParallel(mine)), batch().chunk(2)[rank])
+    assert_close(mine.state_dict(), single.state_dict())
+    assert torch.equal(mine[0].mask(), single[0].mask())
+
+
+def sharded(convert_first):
+    model, mesh = seeded_model(), init_device_mesh("cpu", (2,))
+    if convert_first:
+        thinly.sparsify(model)
+    fully_shard(model[0], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    if not convert_first:
+        assert thinly.sparsify(model).skipped == {}
+    return model
+
+
+def check_fsdp(rank):
+    for convert_first, masked in ((True, False), (False, True)):
+        single, single_optimizer = with_optimizer(seeded_model())
+        thinly.sparsify(single)
+        model, optimizer = with_optimizer(sharded(convert_first))
+        x, first_mask = batch().chunk(2)[rank], model[0].mask()
+
+        train(single, single_optimizer, batch())
+        train(model, optimizer, x)
+        assert torch.equal(model[0].mask(), single[0].mask())
+        assert not torch.equal(model[0].mask(), first_mask)
+        assert_close(model[0].to_dense().weight, single[0].to_dense().weight)
+
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            model(x.clone().requires_grad_())
+        assert sum(t.numel() for t in saved if t.dtype is torch.uint8) == 2 * 13 * 2 * 8, (
+            "only bitmasks"
+        )
+
+        thinly.densify(single, masked=masked)
+        thinly.densify(model, masked=masked)
+        assert isinstance(model[0], FSDPModule)
+        assert not isinstance(model[0], thinly.SemiSparseLinear)
+        train(single, single_optimizer, batch())
+        train(model, optimizer, x)
+        whole = {name: value.full_tensor() for name, value in model.state_dict().items()}
+        assert_close(whole, dict(single.state_dict()))
+
+
+def test_ddp_ranks_from_different_seeds(tmp_path):
+    on_two_ranks(check_ddp, tmp_path)
+
+
+def test_fsdp_trains_exports_and_finishes_dense(tmp_path):
+    on_two_ranks(check_fsdp, tmp_path)

@@ -1,0 +1,134 @@
+"""The 2:4 product, on every back end and with every setting."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reference import LAYOUTS, assert_product, laid_out, tile_mask
+from thinly import ops
+from thinly.ops import _two_four_native as native
+
+
+def operands(device, dtype, tokens, out_features, in_features):
+    w = torch.randn(out_features, in_features).to(device, dtype)
+    x = torch.randn(tokens, in_features).to(device, dtype)
+    return x, ops.tile(w), w * tile_mask(w)
+
+
+def run(x, sparse, bias, column_major=False, choice=-1):
+    y = native.linear(x, sparse.packed, sparse.meta, len(sparse), bias, column_major, choice)
+    return y.t() if column_major else y
+
+
+@given(
+    tokens=st.sampled_from([0, 1, 7, 16, 64, 200, 257]),
+    out_features=st.sampled_from([0, 1, 10, 64, 136, 1000]),
+    in_features=st.sampled_from([0, 1, 4, 36, 100, 128, 200]),
+    layout=st.sampled_from(LAYOUTS),
+)
+def test_any_shape_and_layout_on_either_side(
+    backend, dtype, tokens, out_features, in_features, layout
+):
+    x, sparse, masked = operands(backend, dtype, tokens, out_features, in_features)
+    right, left = laid_out(x, layout) @ sparse.t(), sparse @ laid_out(x.t(), layout)
+    assert right.is_contiguous()
+    assert left.is_contiguous()
+    assert_product(right, x, masked.t())
+    assert_product(left, masked, x.t())
+
+
+def test_float64(backend):
+    if backend.type == "cuda":
+        pytest.skip("float64 runs only on the CPU")
+    x, sparse, masked = operands(backend, torch.float64, 70, 100, 130)
+    assert_product(x @ sparse.t(), x, masked.t())
+    assert_product(sparse @ x.t().contiguous(), masked, x.t())
+
+
+@pytest.mark.parametrize("x_layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("column_major", [False, True], ids=["rows", "columns"])
+@pytest.mark.parametrize("shape", [(8, 8, 8), (264, 328, 200), (1000, 136, 1096)], ids=str)
+def test_every_setting_on_ragged_shapes(device, dtype, x_layout, column_major, shape):
+    check_every_setting(device, dtype, x_layout, column_major, shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("column_major", [False, True], ids=["rows", "columns"])
+@pytest.mark.parametrize("in_features", [64, 128, 192, 448, 1024])
+def test_every_setting_over_many_waves(column_major, in_features):
+    # A block takes many tiles, and the depths put the lent slots everywhere in the ring.
+    layout = "transposed" if column_major else "contiguous"
+    shape = (5000, 4424, in_features)
+    check_every_setting(torch.device("cuda"), torch.bfloat16, layout, column_major, shape)
+
+
+def check_every_setting(device, dtype, x_layout, column_major, shape):
+    x, sparse, masked = operands(device, dtype, *shape)
+    x, bias = laid_out(x, x_layout), torch.randn(shape[1]).to(device, dtype)
+    settings = native.plans(device, dtype, shape, column_major or x_layout == "transposed").sparse
+    for choice in range(-1, len(settings)):
+        y = run(x, sparse, bias, column_major, choice)
+        assert_product(y, x, masked.t(), bias)
+        # This memory may come back as the next result, so it must not hold the right answer.
+        y.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("tokens", [16, 64])
+@pytest.mark.parametrize("in_features", [0, 192])
+@pytest.mark.parametrize("bias_dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_zero_input_gives_the_bias(backend, dtype, bias_dtype, in_features, tokens):
+    x, sparse, _ = operands(backend, dtype, tokens, 64, in_features)
+    bias = torch.arange(64).to(backend, bias_dtype)
+    assert torch.equal(run(x.zero_(), sparse, bias), bias.to(dtype).expand(tokens, 64))
+
+
+def test_sums_are_kept_in_float32(backend):
+    sparse = ops.tile(torch.ones(64, 16384, device=backend, dtype=torch.bfloat16))
+    assert (sparse @ torch.ones(16384, 8, device=backend, dtype=torch.bfloat16) == 8192).all()
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+def test_inf_and_nan_reach_the_result(backend, dtype, poison):
+    x, sparse, _ = operands(backend, dtype, 9, 70, 100)
+    x[5, 77] = poison
+    y = x @ sparse.t()
+    assert not y[5, sparse.mask()[:, 77]].isfinite().any()
+    assert y[:5].isfinite().all()
+
+
+def test_results_repeat_bit_for_bit(backend, dtype):
+    x, sparse, _ = operands(backend, dtype, 700, 600, 500)
+    first = x @ sparse.t()
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(x @ sparse.t(), first)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_offsets_past_32_bits(device):
+    # Two rows 2^31 elements apart. On the CPU, the memory between them is never touched.
+    x = torch.empty(2**31 + 64, device=device, dtype=torch.bfloat16).as_strided((2, 64), (2**31, 1))
+    x.copy_(torch.randn(2, 64))
+    _, sparse, masked = operands(device, torch.bfloat16, 0, 16, 64)
+    assert_product(x @ sparse.t(), x, masked.t())
+    assert torch.equal(ops.tile(x).to_dense(), x * tile_mask(x))
+
+
+def test_more_than_65535_columns(device):
+    x, sparse, masked = operands(device, torch.bfloat16, 8, 8, 70_000)
+    assert_product(x @ sparse.t(), x, masked.t())
+    assert_product(x[:, :8] @ sparse, x[:, :8], masked)
+
+
+@pytest.mark.gpu
+def test_a_result_of_more_than_two_billion_elements():
+    x, sparse, masked = operands("cuda", torch.bfloat16, 66_000, 33_000, 64)
+    y = x @ sparse.t()
+    for part in (slice(0, 50), slice(65_000, 65_200), slice(-50, None)):
+        assert_product(y[part], x[part], masked.t())
+    tail = y[-64:]
+    assert torch.equal(ops.tile(y[16:]).bitmask[-8:], ops.tile(tail).bitmask)

@@ -1,0 +1,25 @@
+"""Small transformers models with random weights, each with an input."""
+
+import torch
+import transformers as hf
+
+_ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION = {**_ENCODER, "image_size": 16, "patch_size": 8}
+_TEXT = {**_ENCODER, "intermediate_size": 80, "vocab_size": 50}
+_T5 = {"d_model": 32, "d_ff": 80, "d_kv": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
+
+BUILDERS = {
+    "vit": lambda: hf.ViTModel(hf.ViTConfig(**_VISION, intermediate_size=80)),
+    "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**_VISION)),
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**_TEXT)),
+    "t5": lambda: hf.T5EncoderModel(hf.T5Config(**_T5)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50)
+    ),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)),
+}
+
+
+def tiny(name, device="cpu"):
+    x = torch.randn(2, 3, 16, 16) if name in ("vit", "dinov2") else torch.randint(50, (2, 9))
+    return BUILDERS[name]().to(device).eval(), x.to(device)
