@@ -14,7 +14,7 @@ class LayerReport:
 
     Attributes:
         name: Its qualified name.
-        format: "2:4", or "dense" after `densify`.
+        format: "2:4", "block" or "unstructured", or "dense" after `densify`.
         sparsity: The share of weights that is pruned.
         bytes: What its parameters and pattern take.
         kernel: The back end that multiplies, or "expand" for torch's dense product.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/dense_kernels.h"
+#include "core/sparse_kernels.h"
 #include "core/two_four_kernels.h"
 
 namespace thinly {
@@ -10,6 +11,7 @@ namespace thinly {
 struct Kernels {
   const dense::Kernels& dense;
   const two_four::Kernels& two_four;
+  const sparse::Kernels& sparse;
 };
 
 const Kernels& kernels_of(Device device);

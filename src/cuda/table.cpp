@@ -5,7 +5,8 @@
 namespace thinly::cuda {
 
 const Kernels& kernels() {
-  static constexpr Kernels kKernels = {.dense = kDense, .two_four = two_four::kTable};
+  static constexpr Kernels kKernels = {
+      .dense = kDense, .two_four = two_four::kTable, .sparse = sparse::kNoKernels};
   return kKernels;
 }
 

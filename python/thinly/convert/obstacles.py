@@ -6,16 +6,22 @@ from thinly._library import DTYPES
 from thinly.convert.weight_readers import weight_readers
 from thinly.layers._distributed import is_sharded
 from thinly.layers.base import Layer, conv1d_class
+from thinly.layers.sparse_linear import is_pruned_by_torch
 
 
-def obstacles(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
+def obstacles(
+    model: nn.Module, layers: dict[str, nn.Module], allow_torch_masks: bool = False
+) -> dict[str, str]:
     """Maps the names of those `layers` that must be skipped to the reasons."""
     readers = weight_readers(model)
-    reasons = {name: _obstacle(layer, readers.get(layer)) for name, layer in layers.items()}
+    reasons = {
+        name: _obstacle(layer, readers.get(layer), allow_torch_masks)
+        for name, layer in layers.items()
+    }
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
+def _obstacle(layer: nn.Module, reader: str | None, allow_torch_masks: bool) -> str | None:
     if reader:
         return f"{reader} reads its weight directly, which would bypass the mask"
     if isinstance(layer, Layer):
@@ -24,6 +30,8 @@ def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return f"{type(layer).__name__} has its own forward"
     weight = layer._parameters.get("weight")
+    if allow_torch_masks and is_pruned_by_torch(layer):
+        weight = layer._parameters["weight_orig"]
     if weight is None:
         return "its weight is computed by a parametrization or a hook"
     if isinstance(weight, nn.UninitializedParameter):

@@ -1,8 +1,11 @@
-"""Weights that FSDP2 has sharded. torch.distributed is imported only if the user has done so."""
+"""Layers under FSDP2 and DDP. Those modules are imported only if the user has done so."""
 
+import gc
+import hashlib
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -35,6 +38,45 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, _loaded_class("torch.distributed.fsdp", "FSDPModule")):
             module.reshard()  # type: ignore[operator]
+
+
+def ddp_around(layer: nn.Module) -> Any:
+    """The DistributedDataParallel that holds the layer, or None."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    if _search_for_ddp(layer) is None:
+        return None
+    # A wrapper that has been dropped must not count.
+    gc.collect()
+    return _search_for_ddp(layer)
+
+
+def _search_for_ddp(layer: nn.Module) -> Any:
+    """DDP leaves no mark on what it wraps, so this looks through all objects."""
+    ddp = nn.parallel.DistributedDataParallel
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), ddp))
+    return next((each for each in wrappers if any(m is layer for m in each.modules())), None)
+
+
+def check_agreement(who: str, holder: Any, pattern: list[Tensor | None]) -> None:
+    """Raises on all the ranks of a sharded tensor or a DDP, unless they pass equal tensors."""
+    digest = hashlib.blake2b(digest_size=7)
+    for tensor in pattern:
+        if tensor is not None:
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    mine = int.from_bytes(digest.digest(), "little")
+    if is_sharded(holder):
+        groups, device = holder.device_mesh.get_all_groups(), holder.device_mesh.device_type
+    else:
+        groups, device = [holder.process_group], holder.device
+    bounds = torch.tensor([mine, -mine], device=device)
+    for group in groups:
+        torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, group)
+    if bounds.sum() != 0:
+        raise ValueError(
+            f"{who}: the ranks have different patterns; "
+            "choose the mask from the same weights and seed on every rank, or broadcast it"
+        )
 
 
 def is_fsdp_wrapper(cls: type) -> bool:

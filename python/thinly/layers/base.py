@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from thinly._checks import check_numbers, check_same_device, check_tensor
+from thinly.layers._distributed import whole
 from thinly.layers._modes import compute_dtype
 from thinly.records import LayerReport
 
@@ -72,6 +73,15 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def conv1d_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def dense_linear(layer: Layer, weight: Tensor, requires_grad: bool) -> nn.Linear:
+    """A new nn.Linear with this weight, and with a copy of the layer's bias."""
+    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    dense.weight = nn.Parameter(weight, requires_grad)
+    if layer.bias is not None:
+        dense.bias = nn.Parameter(whole(layer.bias).clone(), layer.bias.requires_grad)
+    return dense.train(layer.training)
 
 
 def parameter_bytes(module: nn.Module) -> int:

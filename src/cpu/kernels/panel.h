@@ -8,10 +8,10 @@
 namespace thinly::cpu::THINLY_ISA {
 
 /// One feature of a panel's tokens.
-template <class W>
+template <class W, int kVectors = kLineVectors>
 struct Line {
-  static constexpr int kTokens = kLineVectors * kLanes<W>;
-  Vector<W> vectors[kLineVectors];
+  static constexpr int kTokens = kVectors * kLanes<W>;
+  Vector<W> vectors[kVectors];
 };
 
 template <class T>
@@ -29,12 +29,12 @@ THINLY_INLINE void store_rounded(T* to, Vector<Wide<T>> vector) {
 }
 
 /// Fills `count` lines from x's entries at (token, feature) onward, with zeros past x's edges.
-template <class T>
+template <class T, int kVectors>
 void load_lines(const MatrixView& x, int64_t token, int64_t feature, int64_t count,
-                Line<Wide<T>>* lines) {
+                Line<Wide<T>, kVectors>* lines) {
   using W = Wide<T>;
   constexpr int kSide = kLanes<W>;
-  for (int v = 0; v < kLineVectors; ++v, token += kSide) {
+  for (int v = 0; v < kVectors; ++v, token += kSide) {
     const int64_t tokens = smaller(x.rows - token, kSide);
     int64_t i = 0;
     if (tokens == kSide && x.col_stride == 1) {
@@ -60,13 +60,13 @@ void load_lines(const MatrixView& x, int64_t token, int64_t feature, int64_t cou
 }
 
 /// Writes `count` lines to y at (token, feature) onward, as far as y reaches.
-template <class T>
-void store_lines(const Line<Wide<T>>* lines, int64_t count, const MutableMatrixView& y,
+template <class T, int kVectors>
+void store_lines(const Line<Wide<T>, kVectors>* lines, int64_t count, const MutableMatrixView& y,
                  int64_t token, int64_t feature) {
   using W = Wide<T>;
   constexpr int kSide = kLanes<W>;
   count = smaller(count, y.cols - feature);
-  for (int v = 0; v < kLineVectors && token < y.rows; ++v, token += kSide) {
+  for (int v = 0; v < kVectors && token < y.rows; ++v, token += kSide) {
     const int64_t tokens = smaller(y.rows - token, kSide);
     int64_t i = 0;
     if (y.col_stride == 1) {
@@ -89,10 +89,10 @@ void store_lines(const Line<Wide<T>>* lines, int64_t count, const MutableMatrixV
 }
 
 /// Packs all of x into the workspace, `features` lines to a panel, and returns the first line.
-template <class T>
-const Line<Wide<T>>* pack_panels(const Context& context, const MatrixView& x, int64_t features,
-                                 Workspace workspace) {
-  using L = Line<Wide<T>>;
+template <class T, int kVectors = kLineVectors>
+const Line<Wide<T>, kVectors>* pack_panels(const Context& context, const MatrixView& x,
+                                           int64_t features, Workspace workspace) {
+  using L = Line<Wide<T>, kVectors>;
   constexpr int64_t kTaskLines = 256;
   auto* lines = reinterpret_cast<L*>(workspace.data());
   const int64_t parts = ceil_div(features, kTaskLines);
@@ -106,8 +106,8 @@ const Line<Wide<T>>* pack_panels(const Context& context, const MatrixView& x, in
 }
 
 /// Starts `count` lines of a result at the bias of the features from `feature`, or at zero.
-template <class W>
-void start_lines(const VectorView& bias, int64_t feature, int64_t count, Line<W>* lines) {
+template <class W, int kVectors>
+void start_lines(const VectorView& bias, int64_t feature, int64_t count, Line<W, kVectors>* lines) {
   for (int64_t i = 0; i < count; ++i) {
     const bool present = bias.data != nullptr && feature + i < bias.size;
     const W value = present ? read<W>(bias, feature + i) : W{0};

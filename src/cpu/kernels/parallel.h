@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/portability.h"
 #include "thinly/context.h"
 
 namespace thinly::cpu::THINLY_ISA {
@@ -15,6 +16,25 @@ void parallel(const Context& context, int64_t count, Task task) {
   } else {
     context.parallel_for(count, run, &task);
   }
+}
+
+/// Runs `task(begin, end)` over ranges that partition [0, count), one for each thread as a rule.
+template <class Task>
+void parallel_ranges(const Context& context, int64_t count, Task task) {
+  const auto run = [](int64_t begin, int64_t end, void* state) {
+    if (begin < end) (*static_cast<const Task*>(state))(begin, end);
+  };
+  if (context.parallel_for == nullptr || count <= 1) {
+    run(0, count, &task);
+  } else {
+    context.parallel_for(count, run, &task);
+  }
+}
+
+/// The context for about this many cycles of work. Waking threads costs more than a little saves.
+THINLY_INLINE Context context_for(const Context& context, int64_t cycles) {
+  constexpr int64_t kWakingCycles = 20000;
+  return cycles < kWakingCycles ? Context{} : context;
 }
 
 }  // namespace thinly::cpu::THINLY_ISA

@@ -47,4 +47,26 @@ THINLY_INLINE void transpose(Vector<T> (&square)[kLanes<T>]) {
   }
 }
 
+/// The sums of neighbouring lanes: those of a, and then those of b.
+template <class V, int... kLane>
+THINLY_INLINE V add_pairs(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (2 * kLane)...) +
+         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+}
+
+/// Lane i is the sum of the lanes of `vectors[i]`, each added in the same order.
+template <class T, int kCount = kLanes<T>>
+THINLY_INLINE Vector<T> lane_sums(const Vector<T>* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return add_pairs(lane_sums<T, kCount / 2>(vectors),
+                     lane_sums<T, kCount / 2>(vectors + kCount / 2),
+                     std::make_integer_sequence<int, kLanes<T>>{});
+  }
+}
+
+/// How many vectors of sums a kernel can keep in registers, beside its operands.
+inline constexpr int kSumVectors = kVectorBytes == 64 ? 16 : 8;
+
 }  // namespace thinly::cpu::THINLY_ISA

@@ -1,0 +1,118 @@
+// Matrices with a fixed pattern, and their products. docs/formats.md gives the layouts.
+//
+// Bad arguments throw std::invalid_argument before any kernel runs. The products trust a pattern's
+// indices, so pass those from a user or a file through `validate` first.
+#pragma once
+
+#include "thinly/context.h"
+#include "thinly/view.h"
+
+namespace thinly::sparse {
+
+enum class Format : int {
+  kCsr,      ///< Offsets and columns. Values are in the same order, unless it has `sources`.
+  kBitmask,  ///< One bit for each entry. Values are in CSR order.
+  kTwoFour,  ///< The same bits, with two slots of values for each group of four.
+  kBlock,    ///< Offsets and columns of blocks, whose sides are each 16, 32, 64 or 128.
+};
+
+/// Which entries of a matrix are kept, and where their values lie. Planning reads no array.
+struct Pattern {
+  Format format = Format::kCsr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t kept = 0;   ///< Entries, or blocks for kBlock. For kTwoFour, an upper bound will do.
+  int64_t slots = 0;  ///< The length of its values, spare slots included.
+  int64_t block_rows = 1;
+  int64_t block_cols = 1;
+
+  const uint8_t* bitmask = nullptr;  ///< (rows, ceil(cols / 8)), lowest bit first.
+  const int64_t* row_offsets = nullptr;
+  const int32_t* column_indices = nullptr;  ///< Ascending within a row.
+  const int32_t* sources = nullptr;  ///< Optional: each entry's or block's place in the values.
+  bool column_major_blocks = false;
+
+  constexpr bool has_bitmask() const {
+    return format == Format::kBitmask || format == Format::kTwoFour;
+  }
+};
+
+// The functions on patterns alone run on the host, once for each pattern.
+
+enum class Order : int { kAscending, kAny };
+
+/// Throws, naming the row, unless the pattern is well formed. Returns whether its columns ascend;
+/// under Order::kAny, only those that do are known to be free of repeats.
+bool validate(const Pattern& pattern, Order order = Order::kAscending);
+
+/// How many entries or blocks it keeps.
+int64_t count_kept(const Pattern& pattern);
+
+/// Room for a derived pattern: an offset for each of its rows or block rows and one more, and
+/// `count_kept` of each of the others.
+struct Indices {
+  int64_t* row_offsets = nullptr;
+  int32_t* column_indices = nullptr;
+  int32_t* sources = nullptr;  ///< Only `to_csr` of a kBitmask pattern needs none.
+};
+
+/// A pattern with a bitmask as kCsr, over the same values.
+Pattern to_csr(const Pattern& pattern, const Indices& room);
+
+/// The transpose of a kCsr or kBlock pattern, over the same values.
+Pattern transpose(const Pattern& pattern, const Indices& room);
+
+enum class Product : int {
+  kLinear,      ///< x w^T
+  kTransposed,  ///< x w, which is `linear` on the `transpose` of the pattern
+  kSampled,
+};
+
+struct Problem {
+  Product product = Product::kLinear;
+  DType dtype = DType::kFloat32;
+  int64_t tokens = 0;  ///< The rows of x, or the length of the sampled product's sums.
+};
+
+enum class Kernel : int {
+  kExpand,        ///< No sparse kernel: use `expand` or `gather`, and a dense product.
+  kCpuFewTokens,  ///< Reads the values in place.
+  kCpuPanels,
+};
+
+struct Plan {
+  Kernel kernel = Kernel::kExpand;
+  bool needs_csr = false;  ///< The product takes the pattern's `to_csr`, and not its bitmask.
+  int64_t workspace_bytes = 0;
+  const char* reason = nullptr;  ///< Why it expands.
+};
+
+/// The plan expected to be fastest.
+Plan plan(const Target& target, const Pattern& pattern, const Problem& problem);
+
+/// The best plan with a sparse kernel. Throws if the target has none.
+Plan sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+
+/// y = x w^T + bias, accumulated in fp32 or better, where w is `values` on `pattern`. `bias` is
+/// optional and may have any dtype. For w @ d, pass d.t() and the result's t().
+void linear(const Context& context, const Plan& plan, const MatrixView& x, const Pattern& pattern,
+            const VectorView& values, const VectorView& bias, const MutableMatrixView& y,
+            Workspace workspace);
+
+/// Writes the values of lhs rhs^T on the pattern, and zero to spare slots.
+void sampled(const Context& context, const Plan& plan, const Pattern& pattern,
+             const MatrixView& lhs, const MatrixView& rhs, const MutableVectorView& values,
+             Workspace workspace);
+
+/// The workspace that `expand` and `gather` need.
+int64_t conversion_workspace(const Target& target, const Pattern& pattern);
+
+/// Writes the matrix out in full, with zeros where it is pruned. CPU only.
+void expand(const Context& context, const Pattern& pattern, const VectorView& values,
+            const MutableMatrixView& dense, Workspace workspace);
+
+/// Takes the kept entries of a dense matrix, and writes zero to spare slots. CPU only.
+void gather(const Context& context, const Pattern& pattern, const MatrixView& dense,
+            const MutableVectorView& values, Workspace workspace);
+
+}  // namespace thinly::sparse

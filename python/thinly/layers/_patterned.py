@@ -1,0 +1,171 @@
+"""What the layers with a fixed pattern share: its buffers, loading it, and the ranks agreeing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinly.layers import _distributed
+from thinly.layers._modes import compute_dtype
+from thinly.layers.base import Layer, parameter_bytes
+from thinly.ops import _planned
+from thinly.ops._pattern import BITMASK, BLOCK, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
+from thinly.records import LayerReport
+
+_DTYPES = {
+    "pattern_shape": torch.int64,
+    "bitmask": torch.uint8,
+    "row_offsets": torch.int64,
+    "column_indices": torch.int32,
+}
+
+# A report describes the kernels of a training batch, and not those for a few tokens.
+_REPORTED_TOKENS = 512
+
+
+class Patterned(Layer):
+    """Its buffers are `pattern_shape`, and `bitmask` or `row_offsets` and `column_indices`."""
+
+    _sizes: tuple[int, ...]
+    _main_parameter: str
+
+    # FSDP2 sets this.
+    _is_fsdp_managed_module = False
+    _ranks_agree = False
+
+    @property
+    def format(self) -> str:
+        """One of "unstructured", "2:4" and "block"."""
+        return FORMAT_NAMES[self._sizes[0]]
+
+    def _pattern(self) -> Pattern:
+        buffers: Any = self._buffers
+        if self._sizes[0] in (BITMASK, TWO_FOUR):
+            return Pattern(buffers["bitmask"], None, None, self._sizes)
+        return Pattern(buffers["row_offsets"], buffers["column_indices"], None, self._sizes)
+
+    def _set_pattern(self, pattern: Pattern, in_place: bool = False) -> None:
+        """`in_place` keeps the memory where it fits, because a CUDA graph may point to it."""
+        for name, new in _arrays(pattern).items():
+            old = self._buffers.get(name)
+            if new is None:
+                self._buffers.pop(name, None)
+            elif (
+                in_place and old is not None and (old.shape, old.device) == (new.shape, new.device)
+            ):
+                with torch.inference_mode(old.is_inference()):
+                    old.copy_(new)
+            else:
+                self._buffers[name] = new
+        self._sizes = pattern.sizes
+        vars(self).pop("_ranks_agree", None)
+
+    def _drop_pattern(self) -> None:
+        for name in _DTYPES:
+            self._buffers.pop(name, None)
+        for name in ("_sizes", "_name", "_ranks_agree"):
+            vars(self).pop(name, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2 never sends buffers. It assigns the parameter when it shards it, and again when it
+        # gathers it, which is before the first forward and outside any compiled code.
+        if name == self._main_parameter and not self._ranks_agree and "_sizes" in vars(self):
+            old = self._parameters.get(name)
+            if old is not None and _distributed.is_sharded(old) != _distributed.is_sharded(value):
+                self._check_ranks(old, value)
+        super().__setattr__(name, value)
+
+    def _check_ranks(self, old: Tensor, new: Tensor) -> None:
+        if _distributed.is_sharded(new):
+            # Gathering shards of unequal sizes would hang, so the sizes cannot wait.
+            _distributed.check_agreement(self._who(), new, [torch.tensor(self._sizes)])
+        else:
+            _distributed.check_agreement(self._who(), old, list(self._pattern()[:2]))
+            self._ranks_agree = True
+
+    def _pattern_from(self, state: dict[str, Tensor]) -> Pattern:
+        """The pattern of a checkpoint, whose keys have lost their prefix."""
+        rows, cols, *block = state["pattern_shape"].tolist()
+        if "bitmask" in state:
+            values = state[self._main_parameter]
+            kind = TWO_FOUR if values.dim() == 2 else BITMASK
+            return Pattern.of(kind, (rows, cols), values.numel(), state["bitmask"])
+        columns, (height, width) = state["column_indices"], block
+        kind = CSR if block == [1, 1] else BLOCK
+        slots = columns.numel() * height * width
+        return Pattern.of(kind, (rows, cols), slots, state["row_offsets"], columns, (height, width))
+
+    def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
+        """Makes room for a checkpoint with this pattern, or raises ValueError if it cannot fit."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any
+    ) -> None:
+        names = (*_DTYPES, self._main_parameter)
+        state = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        errors = arguments[3]
+        try:
+            if state.keys() & _DTYPES.keys():
+                self._load_pattern(state, metadata.get("assign_to_params_buffers", False))
+        except KeyError as error:
+            errors.append(f"{self._who()}: the checkpoint has a pattern, but lacks {prefix}{error}")
+        except ValueError as error:
+            errors.append(str(error))
+        else:
+            super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+
+    def _load_pattern(self, state: dict[str, Tensor], assign: bool) -> None:
+        who = f"{self._who()}: in the checkpoint"
+        for name in state.keys() & _DTYPES.keys():
+            if not isinstance(state[name], Tensor) or state[name].dtype is not _DTYPES[name]:
+                raise ValueError(f"{who}, {name} must be a tensor of {_DTYPES[name]}")
+        if state["pattern_shape"].shape != (4,) or state["pattern_shape"].is_meta:
+            raise ValueError(f"{who}, pattern_shape must hold four integers")
+        pattern = self._pattern_from(state)
+        pattern.validate(who)
+        self._adopt(pattern, state)
+        device = pattern.first.device if assign else self._pattern().first.device
+        self._set_pattern(pattern.to(device, copy=True), in_place=not assign)
+
+    def _report(self, name: str, operand: Tensor, products: dict[int, str]) -> LayerReport:
+        """`products` names what each of the core's products computes here, the output first."""
+        pattern = self._pattern()
+        kernel, reason, kept = "none", "it is on the meta device", pattern.slots
+        if not pattern.first.is_meta:
+            dtype, kept = compute_dtype(operand), pattern.count_kept()
+            plans = [_planned.plan(pattern, p, dtype, _REPORTED_TOKENS) for p in products]
+            dense = {
+                result: plan[2]
+                for result, plan in zip(products.values(), plans, strict=True)
+                if plan[0] == _planned.EXPAND
+            }
+            kernel = "expand" if plans[0][0] == _planned.EXPAND else plans[0][2]
+            reason = next(iter(dense.values()), "")
+            if 0 < len(dense) < len(products):
+                reason = f"it expands for {' and '.join(dense)}: {reason}"
+            if self._uses_torch_sparse():
+                kernel, reason = "torch.sparse", f"{reason}, and it is too large to be dense"
+        size = parameter_bytes(self) + sum(b.nbytes for b in self.buffers(recurse=False))
+        sparsity = 1 - min(kept / max(pattern.shape[0] * pattern.shape[1], 1), 1)
+        return LayerReport(name, self.format, sparsity, size, kernel, reason=reason or None)
+
+    def _uses_torch_sparse(self) -> bool:
+        return False
+
+    def extra_repr(self) -> str:
+        block = f", block={self._sizes[3:5]}" if self._sizes[0] == BLOCK else ""
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.format!r}{block}"
+        )
+
+
+def _arrays(pattern: Pattern) -> dict[str, Tensor | None]:
+    indexed = pattern.columns is not None
+    return {
+        "pattern_shape": torch.tensor(pattern.sizes[1:5], device=pattern.first.device),
+        "bitmask": None if indexed else pattern.first,
+        "row_offsets": pattern.first if indexed else None,
+        "column_indices": pattern.columns,
+    }

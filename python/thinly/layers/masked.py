@@ -1,0 +1,157 @@
+"""Layers with a dense weight and a fixed mask on their input or their output."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from thinly._checks import check_matrix
+from thinly._library import restored
+from thinly.layers import _classes, _distributed
+from thinly.layers._modes import compute_dtype, needs_torch_operations
+from thinly.layers._patterned import Patterned
+from thinly.layers.base import Layer, SharedWeights, dense_linear
+from thinly.ops import _pattern, _planned
+from thinly.ops._differentiable import expand, gather, linear, sampled
+from thinly.ops._pattern import BLOCK, Pattern
+from thinly.records import LayerReport
+
+Self = TypeVar("Self", bound="_MaskedTokens")
+
+
+class _MaskedTokens(Patterned):
+    """The pattern is (tokens, features). It always has indices, which fix its count."""
+
+    weight: Tensor
+
+    _main_parameter = "weight"
+    _side: str
+    _products: dict[int, str]
+
+    def __init__(self, weight: Any, bias: Any, mask: Any) -> None:
+        super().__init__()
+        who = type(self).__name__
+        check_matrix(who, "the weight", weight)
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("weight", weight)
+        self.register_parameter("bias", bias)
+        mask = _pattern.as_mask(who, mask, (None, self._width()), f"(tokens, {self._side})")
+        pattern = _pattern.from_mask(who, mask)
+        pattern = pattern if pattern.kind == BLOCK else _pattern.indexed(mask)
+        self._set_pattern(pattern.to(weight.device))
+
+    @classmethod
+    def from_dense(cls: type[Self], linear: nn.Linear, mask: Any) -> Self:
+        """A new layer that shares the Parameters of `linear`."""
+        who = f"{cls.__name__}.from_dense"
+        if not isinstance(linear, nn.Linear) or isinstance(linear, Layer):
+            raise TypeError(f"{who}: expected a plain nn.Linear, not {type(linear).__name__}")
+        if not {"weight", "bias"} <= linear._parameters.keys():
+            raise ValueError(
+                f"{who}: the weight or the bias is computed from other tensors; "
+                "remove the parametrization or the pruning hook first"
+            )
+        return cls(linear.weight, linear.bias, mask).train(linear.training)
+
+    def _width(self) -> int:
+        return self.in_features if self._side == "in" else self.out_features
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, pattern = self.weight, self._pattern()
+        self._check_input(input, weight)
+        tokens = input.shape[-2] if input.dim() > 1 else 1
+        if tokens != pattern.shape[0]:
+            raise ValueError(
+                f"{self._who()}: the input has shape {tuple(input.shape)}, but the mask has shape "
+                f"{pattern.shape}; they need the same number of tokens"
+            )
+        dtype = compute_dtype(input)
+        x, weight = input.to(dtype), weight.to(dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        shape = (*x.shape[:-1], self.out_features)
+        # A GPU would expand for each matrix of a batch, so it takes them all in one dense product.
+        if x.is_cuda or x.is_meta or x.numel() == 0 or needs_torch_operations(x):
+            pruned = pattern.mask().logical_not().view(*x.shape[-2:-1], self._width())
+            return self._dense(x, weight, bias, pruned)
+        try:
+            if x.dim() == 2:
+                return self._sparse(pattern, x, weight, bias)
+            batch = x.reshape(-1, tokens, self.in_features).unbind()
+            results = [self._sparse(pattern, matrix, weight, bias) for matrix in batch]
+        except (RuntimeError, ValueError) as error:
+            raise restored(error, self._who()) from None
+        return (results[0] if len(results) == 1 else torch.stack(results)).view(shape)
+
+    def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None, pruned: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _sparse(self, pattern: Pattern, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def to_dense(self) -> nn.Linear:
+        """A new nn.Linear with the same weight. It masks nothing."""
+        weight = _distributed.whole(self.weight).clone()
+        return dense_linear(self, weight, self.weight.requires_grad)
+
+    def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
+        if pattern.shape[1] != self._width() or pattern.columns is None:
+            raise ValueError(
+                f"{self._who()}: the checkpoint's pattern, of shape {pattern.shape}, "
+                f"is not that of a mask of (tokens, {self._width()})"
+            )
+
+    def _describe(self, name: str) -> LayerReport:
+        return self._report(name, self.weight, self._products)
+
+    def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
+        if masked:
+            raise ValueError(
+                f"{self._who()}: no dense layer has the same outputs; "
+                "pass masked=False to drop its mask"
+            )
+
+        def commit() -> None:
+            self._drop_pattern()
+            _classes.set_own_class(self, nn.Linear)
+
+        return commit
+
+
+class SparseInputLinear(_MaskedTokens):
+    """`y = (x * mask) W^T + b`. The mask is (tokens, in), and repeats over leading dimensions."""
+
+    _side = "in"
+    _products = {  # noqa: RUF012
+        _planned.LINEAR: "the output",
+        _planned.SAMPLED: "the input gradient",
+        _planned.TRANSPOSED: "the weight gradient",
+    }
+
+    def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None, pruned: Tensor) -> Tensor:
+        return F.linear(x.masked_fill(pruned, 0), weight, bias)
+
+    def _sparse(self, pattern: Pattern, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = linear(pattern, gather(pattern, x), weight, column_major=True)
+        return y if bias is None else y.add_(bias)
+
+
+class SparseOutputLinear(_MaskedTokens):
+    """`y = (x W^T + b) * mask`. The mask is (tokens, out), and repeats over leading dimensions."""
+
+    _side = "out"
+    _products = {  # noqa: RUF012
+        _planned.SAMPLED: "the output",
+        _planned.LINEAR: "the input gradient",
+        _planned.TRANSPOSED: "the weight gradient",
+    }
+
+    def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None, pruned: Tensor) -> Tensor:
+        return F.linear(x, weight, bias).masked_fill(pruned, 0)
+
+    def _sparse(self, pattern: Pattern, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        values = sampled(pattern, x.t(), weight.t())
+        if bias is not None:
+            values = values + gather(pattern, bias.expand(pattern.shape))
+        return expand(pattern, values)

@@ -1,0 +1,354 @@
+"""The layer that stores, trains and multiplies only the weights of a fixed pattern."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune as torch_prune
+
+from thinly._checks import check_matrix, check_numbers, check_same_device, check_tensor
+from thinly._library import restored
+from thinly.layers import _classes, _distributed, _reorder
+from thinly.layers._modes import as_computed
+from thinly.layers._patterned import Patterned
+from thinly.layers.base import SharedWeights, conv1d_class, dense_linear
+from thinly.layers.semi_sparse import SemiSparseWeight
+from thinly.ops import _differentiable, _pattern, _planned
+from thinly.ops._pattern import CSR, Pattern
+from thinly.ops.csr import check_values
+from thinly.records import LayerReport
+
+_PRODUCTS = {
+    _planned.LINEAR: "the output",
+    _planned.TRANSPOSED: "the input gradient",
+    _planned.SAMPLED: "the weight gradient",
+}
+
+
+class SparseLinear(Patterned):
+    """`y = x W^T + b`, where W is `values` on a fixed pattern and zero elsewhere.
+
+    Make one with `from_dense`, `from_csr` or `thinly.prune`. The constructor gives a layer that
+    keeps no weight, for `load_state_dict` to fill.
+    """
+
+    values: nn.Parameter
+
+    _main_parameter = "values"
+    _dense_class: type[nn.Module] = nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.values = nn.Parameter(torch.zeros(0, device=device, dtype=dtype))
+        zeros = self.values.new_zeros
+        self.register_parameter("bias", nn.Parameter(zeros(out_features)) if bias else None)
+        offsets, columns = zeros(out_features + 1, dtype=torch.int64), zeros(0, dtype=torch.int32)
+        self._set_pattern(Pattern.of(CSR, (out_features, in_features), 0, offsets, columns))
+
+    @classmethod
+    def from_dense(
+        cls, linear: nn.Linear, mask: Any = None, *, format: str | None = None
+    ) -> "SparseLinear":
+        """A new layer with copies of the weights under `mask`, and of the bias.
+
+        Args:
+            linear: It is left as it is.
+            mask: (out, in), of bools or of zeros and ones. By default, the non-zeros.
+            format: "unstructured", "2:4" or "block". By default it is found from the mask.
+        """
+        who = f"{cls.__name__}.from_dense"
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(
+                f"{who}: expected an nn.Linear, not {type(linear).__name__}; "
+                "use thinly.prune for whole models and for Conv1D"
+            )
+        weight, kept, requires_grad = weight_and_mask(who, linear)
+        if mask is not None:
+            shape = (linear.out_features, linear.in_features)
+            kept = _pattern.as_mask(who, mask, shape, "(out, in)").to(weight.device)
+        pattern = _pattern.from_mask(who, weight != 0 if kept is None else kept, format)
+        layer = cls._holding(pattern, _planned.gather(pattern, weight), linear.bias)
+        layer.values.requires_grad_(requires_grad)
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_csr(
+        cls,
+        shape: Sequence[int],
+        row_offsets: Tensor,
+        column_indices: Tensor,
+        values: Tensor,
+        bias: Tensor | None = None,
+    ) -> "SparseLinear":
+        """A new unstructured layer of `shape` (out, in), with copies of `values` and `bias`.
+
+        Columns may come in any order within a row. The layer sorts them.
+        """
+        who = f"{cls.__name__}.from_csr"
+        pattern, order = _pattern.from_indices(who, shape, row_offsets, column_indices)
+        check_values(who, pattern, values)
+        if bias is not None:
+            check_tensor(who, "the bias", bias)
+            check_numbers(who, "the bias", bias)
+            check_same_device(who, "the bias", bias, "values", values)
+            if bias.shape != pattern.shape[:1]:
+                raise ValueError(
+                    f"{who}: the bias has shape {tuple(bias.shape)}, "
+                    f"but must be {pattern.shape[:1]}"
+                )
+        values = values.detach()
+        values = values.clone() if order is None else values[order.to(values.device)]
+        return cls._holding(_pattern.smallest(pattern).to(values.device), values, bias)
+
+    @classmethod
+    def _holding(cls, pattern: Pattern, values: Tensor, bias: Tensor | None) -> "SparseLinear":
+        layer = cls(pattern.shape[1], pattern.shape[0], False, "meta")
+        layer.values = nn.Parameter(values)
+        if bias is not None:
+            trains = bias.requires_grad or not isinstance(bias, nn.Parameter)
+            layer.bias = nn.Parameter(_distributed.whole(bias).clone(), trains)
+        layer._set_pattern(pattern)
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters: Any = self._parameters
+        plain = "values" in parameters and "bias" in parameters
+        values = parameters["values"] if plain else self.values
+        bias = parameters["bias"] if plain else self.bias
+        if torch.compiler.is_compiling() or values.is_meta or getattr(input, "is_meta", True):
+            self._check_input(input, values)
+        # A step is often bound by the host, so a bad input is explained only once it has failed.
+        try:
+            x = as_computed(input, values)
+            computed = values if values.dtype is x.dtype else values.to(x.dtype)
+            if x.is_cuda and x.dtype is torch.float64:
+                raise ValueError("float64 runs only on the CPU")
+            return _differentiable.linear(self._pattern(), computed, x, bias)
+        except (AttributeError, IndexError, RuntimeError, ValueError) as error:
+            self._check_input(input, values)
+            raise restored(error, self._who()) from None
+
+    @property
+    def weight(self) -> Any:
+        """Not a tensor: only the dtype, device and shape, which some models look at."""
+        values, shape = self.values, torch.Size(self._sizes[1:3])
+        return _NoDenseWeight(
+            dtype=values.dtype,
+            device=values.device,
+            is_cuda=values.is_cuda,
+            requires_grad=values.requires_grad,
+            shape=shape,
+            ndim=2,
+        )
+
+    def mask(self) -> Tensor:
+        """The (out, in) bool mask."""
+        return self._pattern().mask()
+
+    def to_dense(self) -> nn.Linear:
+        """A new nn.Linear that holds the masked weight. Under FSDP2, every rank must call it."""
+        return dense_linear(self, self._dense_weight(), self.values.requires_grad)
+
+    def _dense_weight(self) -> Tensor:
+        return _differentiable.expand(self._pattern(), _distributed.whole(self.values))
+
+    def update_mask(
+        self, mask: Any, optimizer: torch.optim.Optimizer | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """Changes the pattern. Weights that stay keep their value, gradient and optimizer state.
+
+        New weights start at zero. `values` stays the same Parameter while its shape does, and is
+        otherwise replaced, in `optimizer` too. The format stays if the mask fits it. Under DDP or
+        FSDP2, every rank must pass the same mask, and it must keep the format and the count.
+
+        Returns:
+            A function that carries any tensor shaped like the old `values` into the new order.
+        """
+        who = f"{self._who()}.update_mask"
+        old, values = self._pattern(), self.values
+        if self._is_fsdp_managed_module and not _distributed.is_sharded(values):
+            raise ValueError(f"{who}: FSDP2 has gathered the values; call reshard() first")
+        mask = _pattern.as_mask(who, mask, old.shape, "(out, in)").to(old.first.device)
+        new = _pattern.like(who, mask, old)
+        resized = new.values_shape != old.values_shape
+        group = values if _distributed.is_sharded(values) else _distributed.ddp_around(self)
+        if group is not None:
+            _distributed.check_agreement(who, group, list(new[:2]))
+            if resized:
+                raise ValueError(
+                    f"{who}: under DDP or FSDP2 the values must stay {self.format} of shape "
+                    f"{old.values_shape}, but the mask needs {new.values_shape}; "
+                    "keep the format and the count, or change the mask before wrapping"
+                )
+
+        carry = _reorder.carrier(who, old, new)
+        state = {}
+        if optimizer is not None:
+            state = _reorder.carried_state(who, optimizer, values, carry, resized)
+        moved, grad = carry(values), None if values.grad is None else carry(values.grad)
+        watching = _planned.watchers.get(old.first.data_ptr())
+        if resized:
+            self.values = nn.Parameter(moved, values.requires_grad)
+            self.values.grad = grad
+            if optimizer is not None:
+                _reorder.replace_parameter(optimizer, values, self.values)
+                if state:
+                    optimizer.state[self.values].update(state)
+        else:
+            # In place, because DDP's buckets and CUDA graphs point to this memory.
+            with torch.no_grad():
+                values.copy_(moved)
+                if values.grad is not None and grad is not None:
+                    values.grad.copy_(grad)
+                for name, tensor in state.items():
+                    optimizer.state[values][name].copy_(tensor)  # type: ignore[union-attr]
+        self._set_pattern(new, in_place=not resized)
+        if watching is not None:
+            del _planned.watchers[old.first.data_ptr()]
+            _planned.watchers[self._pattern().first.data_ptr()] = watching
+        return carry
+
+    @contextlib.contextmanager
+    def dense_grad(self) -> Iterator[Tensor]:
+        """Gives an (out, in) tensor, to which each backward pass adds the unmasked weight gradient.
+
+        It is this rank's own gradient, and has the scale of the loss.
+        """
+        if not self.values.requires_grad:
+            raise ValueError(
+                f"{self._who()}.dense_grad: the values are frozen; call requires_grad_() on them"
+            )
+        pattern, watchers = self._pattern(), _planned.watchers
+        dtype = torch.promote_types(self.values.dtype, torch.float32)
+        total = pattern.first.new_zeros(pattern.shape, dtype=dtype)
+        watchers.setdefault(pattern.first.data_ptr(), []).append(total)
+        try:
+            yield total
+        finally:
+            for address, sums in list(watchers.items()):
+                sums[:] = [other for other in sums if other is not total]
+                if not sums:
+                    del watchers[address]
+
+    def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
+        who, values, shape = self._who(), self.values, pattern.values_shape
+        if pattern.shape != (self.out_features, self.in_features):
+            raise ValueError(f"{who}: the checkpoint holds a weight of shape {pattern.shape}")
+        if state["values"].shape != shape:
+            raise ValueError(
+                f"{who}: the checkpoint's values have shape {tuple(state['values'].shape)}, "
+                f"but its pattern needs {shape}"
+            )
+        if values.shape == shape:
+            return
+        if self._is_fsdp_managed_module or _distributed.ddp_around(self) is not None:
+            raise ValueError(
+                f"{who}: the checkpoint's values have shape {shape}, not {tuple(values.shape)}; "
+                "load it before wrapping the model in DDP or FSDP2"
+            )
+        # The Parameter stays, for an optimizer that holds it. Passing through another dtype makes
+        # autograd forget its old shape.
+        room = values.new_zeros(shape)
+        values.grad = None
+        values.data = values.new_zeros(0, dtype=torch.complex64)
+        values.data = room
+
+    def _describe(self, name: str) -> LayerReport:
+        return self._report(name, self.values, _PRODUCTS)
+
+    def _uses_torch_sparse(self) -> bool:
+        return _planned.uses_torch_sparse(self._pattern())
+
+    def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
+        if self._is_fsdp_managed_module:
+            raise ValueError(
+                f"{self._who()}: FSDP2 cannot take a new weight; call its to_dense() method instead"
+            )
+        weight, cls = self._dense_weight(), self._dense_class
+        conv1d = issubclass(cls, conv1d_class() or ())
+        dense = nn.Parameter(
+            weight.t().contiguous() if conv1d else weight, self.values.requires_grad
+        )
+
+        def commit() -> None:
+            self._drop_pattern()
+            for name in ("_dense_class", *(("in_features", "out_features") if conv1d else ())):
+                vars(self).pop(name, None)
+            _swap_parameter(self, "values", "weight", dense)
+            _classes.set_own_class(self, cls)
+
+        return commit
+
+
+class _NoDenseWeight(SimpleNamespace):
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a SparseLinear has no dense weight, and so no weight.{name}; "
+            "use its values, mask() or to_dense()"
+        )
+
+
+def weight_and_mask(who: str, module: Any) -> tuple[Tensor, Tensor | None, bool]:
+    """A linear layer's detached (out, in) weight, the mask that it has, and whether it trains."""
+    if isinstance(module, SparseLinear):
+        stored = module.values
+    else:
+        stored = getattr(module, "weight_orig" if is_pruned_by_torch(module) else "weight")
+    if stored.is_meta:
+        raise ValueError(f"{who}: the weight is on the meta device; load it first")
+    if isinstance(module, SparseLinear):
+        return module._dense_weight(), module.mask(), stored.requires_grad
+    weight, mask = _distributed.whole(stored), None
+    check_matrix(who, "the weight", weight)
+    if is_pruned_by_torch(module):
+        weight, mask = weight * module.weight_mask, module.weight_mask != 0
+    if isinstance(module, conv1d_class() or ()):
+        weight, mask = weight.t(), None if mask is None else mask.t()
+    if mask is None and isinstance(module, SemiSparseWeight):
+        mask = module.mask()
+    return weight, mask, stored.requires_grad
+
+
+def is_pruned_by_torch(module: nn.Module) -> bool:
+    """Whether torch.nn.utils.prune has put a mask on its weight."""
+    return "weight_orig" in module._parameters and "weight_mask" in module._buffers
+
+
+def make_sparse(module: Any, name: str, pattern: Pattern, values: nn.Parameter) -> None:
+    """Turns a linear layer into a `SparseLinear` in place."""
+    if isinstance(module, SemiSparseWeight):
+        module._prepare_densify(False, {})()
+    if isinstance(module, SparseLinear):
+        module.values = values
+    else:
+        if is_pruned_by_torch(module):
+            torch_prune.remove(module, "weight")
+        dense_class = type(module)
+        module.__class__ = SparseLinear
+        if dense_class is not nn.Linear:
+            module._dense_class = dense_class
+        _swap_parameter(module, "weight", "values", values)
+    module.out_features, module.in_features = pattern.shape
+    module._set_pattern(pattern)
+    module._name = name
+
+
+def _swap_parameter(module: nn.Module, old: str, new: str, parameter: nn.Parameter) -> None:
+    """The new one comes first, as a weight does, because optimizers' checkpoints go by order."""
+    others = {name: p for name, p in module._parameters.items() if name != old}
+    module._parameters.clear()
+    module._parameters.update({new: parameter, **others})

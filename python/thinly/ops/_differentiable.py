@@ -1,0 +1,205 @@
+"""The operations of `_planned` with gradients.
+
+Each one's gradients are again among the four, so derivatives of any order are exact and sparse.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
+
+from thinly._library import restored
+from thinly.layers._modes import bare_apply, needs_torch_operations
+from thinly.ops import _by_torch, _planned
+from thinly.ops._pattern import Pattern
+
+_PATTERN_SCHEMA = "Tensor first, Tensor? columns, Tensor? sources, SymInt[] sizes"
+
+
+def _is_traced(x: Tensor) -> bool:
+    return is_compiling() or type(x) not in (Tensor, nn.Parameter) or x.is_meta
+
+
+def _expandable(pattern: Pattern) -> Pattern:
+    if _by_torch.too_large_to_expand(pattern):
+        raise ValueError(
+            "torch.func, forward-mode gradients, and nested or sparse inputs need the dense "
+            f"matrix, but {pattern.shape} is too large; use plain tensors and backward()"
+        )
+    return pattern
+
+
+def linear(
+    pattern: Pattern,
+    values: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+    column_major: bool = False,
+) -> Tensor:
+    if needs_torch_operations(x):
+        weight = _by_torch.expand(_expandable(pattern), values)
+        bias = None if bias is None else bias.to(x.dtype)
+        y = F.linear(x, weight.t() if transposed else weight, bias)
+        return y.t().contiguous() if column_major else y
+    if _is_traced(x):
+        return _linear.traceable(*pattern, values, x, bias, transposed, column_major)
+    if is_grad_enabled() and (
+        values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _linear.eager(pattern, values, x, bias, transposed, column_major)
+    return _planned.linear(pattern, values, x, bias, transposed, column_major)
+
+
+def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    if needs_torch_operations(left):
+        product = _planned.as_matrix(left).t() @ _planned.as_matrix(right)
+        return _by_torch.gather(_expandable(pattern), product)
+    if _is_traced(left):
+        return _sampled.traceable(*pattern, left, right)
+    return _sampled.eager(pattern, left, right)
+
+
+def expand(pattern: Pattern, values: Tensor) -> Tensor:
+    if needs_torch_operations(values):
+        return _by_torch.expand(pattern, values)
+    if _is_traced(values):
+        return _expand.traceable(*pattern, values)
+    return _expand.eager(pattern, values)
+
+
+def gather(pattern: Pattern, dense: Tensor) -> Tensor:
+    if needs_torch_operations(dense):
+        return _by_torch.gather(pattern, dense)
+    if _is_traced(dense):
+        return _gather.traceable(*pattern, dense)
+    return _gather.eager(pattern, dense)
+
+
+class _Operation:
+    """One operation as a Function, which costs the host least, and as an operator for compilers.
+
+    `save` and `gradients` see only the operands that follow the pattern. The pattern is kept as an
+    attribute, because DDP's sending it again would count as a change to a saved tensor.
+    """
+
+    def __init__(
+        self,
+        plain: Callable[..., Tensor],
+        operands: str,
+        shape: Callable[..., Tensor],
+        save: Callable[..., None],
+        gradients: Callable[..., tuple[Tensor | None, ...]],
+    ) -> None:
+        def forward(ctx: Any, pattern: Pattern, *arguments: Any) -> Tensor:
+            ctx.pattern = pattern
+            save(ctx, *arguments)
+            return plain(pattern, *arguments)
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            try:
+                return None, *gradients(ctx, ctx.needs_input_grad[1:], grad)
+            except (RuntimeError, ValueError) as error:
+                raise restored(error) from None
+
+        name = f"pattern_{plain.__name__}"
+        members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self.eager = bare_apply(type(name.title(), (torch.autograd.Function,), members))
+
+        def pattern_in(inputs: tuple[Any, ...]) -> Pattern:
+            return Pattern(inputs[0], inputs[1], inputs[2], tuple(inputs[3]))
+
+        def run(*inputs: Any) -> Tensor:
+            try:
+                return plain(pattern_in(inputs), *inputs[4:])
+            except (RuntimeError, ValueError) as error:
+                raise restored(error) from None
+
+        def save_traced(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            ctx.pattern = pattern_in(inputs)
+            save(ctx, *inputs[4:])
+
+        def backward_traced(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            return None, None, None, None, *gradients(ctx, ctx.needs_input_grad[4:], grad)
+
+        schema = f"({_PATTERN_SCHEMA}, {operands}) -> Tensor"
+        operator = torch.library.custom_op(f"thinly::{name}", run, mutates_args=(), schema=schema)
+        operator.register_fake(lambda *inputs: shape(pattern_in(inputs), *inputs[4:]))
+        operator.register_autograd(backward_traced, setup_context=save_traced)
+        self.traceable = getattr(torch.ops.thinly, name).default
+
+
+def _linear_shape(
+    pattern: Pattern, values: Tensor, x: Tensor, bias: Any, transposed: bool, column_major: bool
+) -> Tensor:
+    features = pattern.shape[transposed]
+    return x.new_empty((features, x.shape[0]) if column_major else (*x.shape[:-1], features))
+
+
+def _save_linear(
+    ctx: Any, values: Tensor, x: Tensor, bias: Tensor | None, transposed: bool, column_major: bool
+) -> None:
+    ctx.save_for_backward(values, x if values.requires_grad else None)
+    ctx.settings = None if bias is None else bias.dtype, transposed, column_major
+
+
+def _linear_gradients(ctx: Any, needs: tuple[bool, ...], grad: Tensor) -> tuple[Tensor | None, ...]:
+    values, x = ctx.saved_tensors
+    bias_dtype, transposed, column_major = ctx.settings
+    grad = grad.t() if column_major else grad
+    of_values = of_x = of_bias = None
+    if needs[2]:
+        of_bias = _planned.as_matrix(grad).sum(0, dtype=bias_dtype)
+    if needs[1]:
+        of_x = linear(ctx.pattern, values, grad, None, not transposed, column_major)
+        of_x = of_x.t() if column_major else of_x
+    if needs[0]:
+        of_values = sampled(ctx.pattern, *((x, grad) if transposed else (grad, x)))
+    return of_values, of_x, of_bias, None, None
+
+
+def _sampled_gradients(
+    ctx: Any, needs: tuple[bool, ...], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    left, right = ctx.saved_tensors
+
+    def gradient(other: Tensor, transposed: bool) -> Tensor:
+        # Operands that are transposed views get gradients of the same kind.
+        column_major = other.dim() == 2 and other.stride(0) == 1
+        result = linear(ctx.pattern, grad, other, None, transposed, column_major)
+        return result.t() if column_major else result
+
+    return gradient(right, False) if needs[0] else None, gradient(left, True) if needs[1] else None
+
+
+_linear = _Operation(
+    _planned.linear,
+    "Tensor values, Tensor x, Tensor? bias, bool transposed, bool column_major",
+    _linear_shape,
+    _save_linear,
+    _linear_gradients,
+)
+_sampled = _Operation(
+    _planned.sampled,
+    "Tensor left, Tensor right",
+    lambda pattern, left, right: left.new_empty(pattern.values_shape),
+    lambda ctx, left, right: ctx.save_for_backward(left, right),
+    _sampled_gradients,
+)
+_expand = _Operation(
+    _planned.expand,
+    "Tensor values",
+    lambda pattern, values: values.new_empty(pattern.shape),
+    lambda ctx, values: None,
+    lambda ctx, needs, grad: (gather(ctx.pattern, grad),),
+)
+_gather = _Operation(
+    _planned.gather,
+    "Tensor dense",
+    lambda pattern, dense: dense.new_empty(pattern.values_shape),
+    lambda ctx, dense: None,
+    lambda ctx, needs, grad: (expand(ctx.pattern, grad),),
+)

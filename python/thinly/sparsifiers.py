@@ -1,0 +1,184 @@
+"""Rules that choose a pattern. Each maps an (out, in) weight to a bool mask of the kept weights.
+
+Among equals the lower row-major index is kept, and NaN ranks first.
+"""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from thinly._checks import check_matrix
+from thinly.ops import _bitmask
+from thinly.ops import _two_four_native as native
+from thinly.ops._pattern import ceil_div, spread_blocks
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Sparsifier:
+    """The base of the built-in rules, which can also count what is already pruned."""
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        check_matrix(type(self).__name__, "the weight", weight)
+        return self._choose(weight.detach(), None)
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        """Weights outside `kept` are zero, and rank below all others."""
+        raise NotImplementedError
+
+    def _check_number(self, name: str, kind: type, low: float, high: float = math.inf) -> None:
+        who, value = type(self).__name__, getattr(self, name)
+        if not isinstance(value, kind) or isinstance(value, bool):
+            wanted = "an integer" if kind is numbers.Integral else "a number"
+            raise TypeError(f"{who}: {name} must be {wanted}, not {type(value).__name__}")
+        if not low <= value <= high:  # type: ignore[operator]
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise ValueError(f"{who}: {name} is {value}, but must be {bounds}")
+
+
+@dataclass(frozen=True)
+class Magnitude(Sparsifier):
+    """Drops the share `sparsity` of a layer's weights, the smallest first."""
+
+    sparsity: float
+
+    def __post_init__(self) -> None:
+        self._check_number("sparsity", numbers.Real, 0, 1)
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        return _keep_largest(_ranks(weight, kept), self.sparsity)
+
+
+@dataclass(frozen=True)
+class Random(Sparsifier):
+    """Drops the share `sparsity` at random. The mask depends only on the seed and the shape."""
+
+    sparsity: float
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._check_number("sparsity", numbers.Real, 0, 1)
+        self._check_number("seed", numbers.Integral, 0, 2**63 - 1)
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        generator = torch.Generator().manual_seed(int(self.seed))
+        ranks = torch.empty(weight.shape, dtype=torch.int32, device="cpu")
+        ranks = ranks.random_(generator=generator).to(weight.device)
+        return _keep_largest(
+            ranks if kept is None else ranks.masked_fill_(~kept, -1), self.sparsity
+        )
+
+
+@dataclass(frozen=True)
+class Threshold(Sparsifier):
+    """Keeps the weights with `|w| > value`."""
+
+    value: float
+
+    def __post_init__(self) -> None:
+        self._check_number("value", numbers.Real, 0)
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        # Comparing rounds the bound to the weight's dtype, so the direction decides about equals.
+        bound = torch.tensor(self.value, dtype=weight.dtype, device="cpu").item()
+        size = weight.abs()
+        return ~(size < bound if bound > self.value else size <= bound)
+
+
+@dataclass(frozen=True)
+class NM(Sparsifier):
+    """Keeps the `n` largest of every `m` weights along the input dimension."""
+
+    n: int
+    m: int
+
+    def __post_init__(self) -> None:
+        self._check_number("m", numbers.Integral, 1)
+        self._check_number("n", numbers.Integral, 0, self.m)
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        rows, cols = weight.shape
+        mask = weight.new_empty(rows, cols, dtype=torch.bool)
+        # A few rows at a time, because sorting takes several times the room of what it sorts.
+        step = max(1, 2**20 // max(cols, 1))
+        for part in (slice(row, row + step) for row in range(0, rows, step)):
+            ranks = _ranks(weight[part], None if kept is None else kept[part])
+            groups = F.pad(ranks, (0, -cols % self.m), value=-2)
+            groups = groups.unflatten(1, (ceil_div(cols, self.m), self.m))
+            best = groups.argsort(dim=2, descending=True, stable=True)[..., : self.n]
+            chosen = torch.zeros_like(groups, dtype=torch.bool).scatter_(2, best, True)
+            mask[part] = chosen.flatten(1)[:, :cols]
+        return mask
+
+
+@dataclass(frozen=True)
+class Transposable(Sparsifier):
+    """The tile rule, by magnitude: the mask and its transpose are both 2:4."""
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        bitmask = native.choose(weight, native.ALGORITHMS.index("magnitude"))
+        return _bitmask.to_mask(bitmask, *weight.shape)
+
+
+@dataclass(frozen=True)
+class Blocks(Sparsifier):
+    """Drops the share `sparsity` of a layer's blocks, those of least mean magnitude first.
+
+    `block_size` is one side, or (rows, cols). Sides of 16, 32, 64 and 128 get the block kernels.
+    """
+
+    sparsity: float
+    block_size: int | tuple[int, int]
+
+    def __post_init__(self) -> None:
+        self._check_number("sparsity", numbers.Real, 0, 1)
+        self._sides()
+
+    def _sides(self) -> tuple[int, int]:
+        size = self.block_size
+        sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) for side in sides):
+            raise TypeError(f"Blocks: block_size is {size!r}; give an integer or (rows, cols)")
+        if min(sides) < 1:
+            raise ValueError(f"Blocks: block_size is {size!r}, but each side must be at least 1")
+        return int(sides[0]), int(sides[1])
+
+    def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
+        if weight.numel() == 0:
+            return weight.bool()
+
+        def means(matrix: Tensor) -> Tensor:
+            wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+            return F.avg_pool2d(wide[None], sides, ceil_mode=True)[0]
+
+        rows, cols = weight.shape
+        sides = min(self._sides()[0], rows), min(self._sides()[1], cols)
+        ranks = _ranks(means(weight.abs()), None if kept is None else means(kept) > 0)
+        return spread_blocks(_keep_largest(ranks, self.sparsity), sides, (rows, cols))
+
+
+def _ranks(weight: Tensor, kept: Tensor | None) -> Tensor:
+    """Integers that order as the magnitudes do."""
+    integer = _INTEGERS[weight.element_size()]
+    infinity = torch.tensor(math.inf, dtype=weight.dtype, device="cpu").view(integer)
+    ranks = weight.view(integer) & torch.iinfo(integer).max
+    ranks = ranks.clamp_(max=int(infinity) + 1).contiguous()
+    return ranks if kept is None else ranks.masked_fill_(~kept, -1)
+
+
+def _keep_largest(ranks: Tensor, sparsity: float) -> Tensor:
+    """Bisects for the least rank that is kept, which unlike sorting needs no room."""
+    count = ranks.numel() - round(sparsity * ranks.numel())
+    low, high = -1, torch.iinfo(ranks.dtype).max
+    while low < high:
+        middle = (low + high + 1) // 2
+        enough = (ranks >= middle).count_nonzero() >= count
+        low, high = (middle, high) if enough else (low, middle - 1)
+    mask = ranks > low
+    ties = (ranks == low).flatten().nonzero().flatten()
+    mask.view(-1)[ties[: count - int(mask.count_nonzero())]] = True
+    return mask

@@ -1,0 +1,98 @@
+// Validation and dispatch of the operations on fixed patterns.
+#include "thinly/sparse.h"
+
+#include "core/check.h"
+#include "core/kernels.h"
+#include "core/sparse_pattern.h"
+
+namespace thinly::sparse {
+namespace {
+
+void check_values(const Pattern& pattern, const VectorView& values, DType dtype) {
+  check_pattern(pattern);
+  require(values.size == pattern.slots, "there are ", values.size, " values, but the pattern has ",
+          pattern.slots, " slots");
+  require(values.size == 0 || values.data != nullptr, "the values have no data");
+  require(is_aligned(values.data, size_of(values.dtype)),
+          "the values are not aligned to their elements");
+  check_dtype("the vector of values", values.dtype, dtype);
+}
+
+void check_plan(const Context& context, const Plan& plan, const Pattern& pattern,
+                const Problem& problem, Workspace workspace) {
+  const Plan runnable = sparse_plan(target_of(context.device), pattern, problem);
+  require(plan.kernel != Kernel::kExpand, "the plan expands: ask sparse_plan for a sparse kernel");
+  require(!runnable.needs_csr, "this product needs the pattern as CSR: pass it through to_csr");
+  require(plan.kernel == runnable.kernel, "the plan was made for another device or problem");
+  check_workspace(workspace, runnable.workspace_bytes);
+}
+
+/// Gives a kBitmask pattern its row offsets, in room taken from the start of the workspace.
+Pattern with_offsets(const Context& context, Pattern pattern, Workspace& workspace) {
+  if (pattern.format != Format::kBitmask) return pattern;
+  auto* offsets = reinterpret_cast<int64_t*>(workspace.data());
+  workspace = workspace.subspan(conversion_workspace(target_of(context.device), pattern));
+  kernels_of(context.device).sparse.count_rows(context, pattern, offsets);
+  require(offsets[pattern.rows] == pattern.kept, "the bitmask keeps ", offsets[pattern.rows],
+          " entries, but there are ", pattern.kept, " values");
+  pattern.row_offsets = offsets;
+  return pattern;
+}
+
+Pattern checked_for_conversion(const Context& context, const Pattern& pattern,
+                               const VectorView& values, const MatrixView& dense,
+                               Workspace workspace) {
+  require(context.device == Device::kCpu, "expand and gather run only on the CPU");
+  check_matrix(context, "the dense matrix", dense);
+  check_values(pattern, values, dense.dtype);
+  check_shape("the dense matrix", dense, pattern.rows, pattern.cols);
+  check_workspace(workspace, conversion_workspace(target_of(context.device), pattern));
+  return with_offsets(context, pattern, workspace);
+}
+
+}  // namespace
+
+void linear(const Context& context, const Plan& plan, const MatrixView& x, const Pattern& pattern,
+            const VectorView& values, const VectorView& bias, const MutableMatrixView& y,
+            Workspace workspace) {
+  check_matrix(context, "x", x);
+  check_matrix(context, "y", y);
+  check_values(pattern, values, x.dtype);
+  check_shape("x", x, y.rows, pattern.cols);
+  check_shape("y", y, x.rows, pattern.rows);
+  check_dtype("y", y.dtype, x.dtype);
+  require(bias.data == nullptr || bias.size == pattern.rows, "the bias has ", bias.size,
+          " elements, but the pattern has ", pattern.rows, " rows");
+  check_plan(context, plan, pattern, {Product::kLinear, x.dtype, x.rows}, workspace);
+  if (y.empty()) return;
+  const Pattern ready = with_offsets(context, pattern, workspace);
+  kernels_of(context.device).sparse.linear(context, {plan, x, ready, values, bias, y, workspace});
+}
+
+void sampled(const Context& context, const Plan& plan, const Pattern& pattern,
+             const MatrixView& lhs, const MatrixView& rhs, const MutableVectorView& values,
+             Workspace workspace) {
+  check_matrix(context, "lhs", lhs);
+  check_matrix(context, "rhs", rhs);
+  check_values(pattern, values, lhs.dtype);
+  check_shape("lhs", lhs, pattern.rows, lhs.cols);
+  check_shape("rhs", rhs, pattern.cols, lhs.cols);
+  check_dtype("rhs", rhs.dtype, lhs.dtype);
+  check_plan(context, plan, pattern, {Product::kSampled, lhs.dtype, lhs.cols}, workspace);
+  if (values.size == 0) return;
+  kernels_of(context.device).sparse.sampled(context, {plan, pattern, lhs, rhs, values, workspace});
+}
+
+void expand(const Context& context, const Pattern& pattern, const VectorView& values,
+            const MutableMatrixView& dense, Workspace workspace) {
+  const Pattern ready = checked_for_conversion(context, pattern, values, dense, workspace);
+  if (!dense.empty()) kernels_of(context.device).sparse.expand(context, ready, values, dense);
+}
+
+void gather(const Context& context, const Pattern& pattern, const MatrixView& dense,
+            const MutableVectorView& values, Workspace workspace) {
+  const Pattern ready = checked_for_conversion(context, pattern, values, dense, workspace);
+  if (values.size > 0) kernels_of(context.device).sparse.gather(context, ready, dense, values);
+}
+
+}  // namespace thinly::sparse

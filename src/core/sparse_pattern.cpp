@@ -1,0 +1,198 @@
+// Validating patterns and deriving one from another, on the host.
+#include "core/sparse_pattern.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numeric>
+
+#include "core/check.h"
+#include "formats/sparse_layout.h"
+
+namespace thinly::sparse {
+namespace {
+
+bool is_block_side(int64_t side) {
+  return side >= kSmallestBlockSide && side <= kLargestBlockSide &&
+         std::has_single_bit(static_cast<uint64_t>(side));
+}
+
+void validate_bitmask(const Pattern& pattern) {
+  const int64_t row_bytes = ceil_div(pattern.cols, 8);
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    const uint8_t* bytes = pattern.bitmask + row * row_bytes;
+    require(pattern.cols % 8 == 0 || bytes[row_bytes - 1] >> pattern.cols % 8 == 0, "row ", row,
+            " of the bitmask has a bit set past its ", pattern.cols, " columns");
+    for (int64_t col = 0; pattern.format == Format::kTwoFour && col < pattern.cols;
+         col += kWordCols) {
+      // Of three entries in a group, two would share its second slot.
+      const uint64_t second = in_second_slot(word_at(pattern, row, col));
+      const uint64_t shared =
+          second & ((second >> 1 & 0x6666666666666666U) | (second >> 2 & 0x2222222222222222U));
+      require(shared == 0, "row ", row, " keeps more than two of the four columns from ",
+              col + std::countr_zero(shared) / 4 * 4, ", so it is not 2:4");
+    }
+  }
+  if (pattern.format == Format::kBitmask) {
+    const int64_t kept = count_kept(pattern);
+    require(kept == pattern.kept, "the bitmask keeps ", kept, " entries, but there are ",
+            pattern.kept, " values");
+  }
+}
+
+void validate_offsets(const Pattern& pattern, const char* row_name) {
+  const int64_t rows = index_rows(pattern);
+  const int64_t* offsets = pattern.row_offsets;
+  require(offsets[0] == 0, row_name, " 0 starts at offset ", offsets[0], ", but must start at 0");
+  for (int64_t row = 0; row < rows; ++row) {
+    require(offsets[row + 1] >= offsets[row], "the offsets go down at ", row_name, " ", row,
+            ", from ", offsets[row], " to ", offsets[row + 1]);
+    require(offsets[row + 1] <= pattern.kept, row_name, " ", row, " ends at offset ",
+            offsets[row + 1], ", but there are only ", pattern.kept, " column indices");
+  }
+  require(offsets[rows] == pattern.kept, "the last ", row_name, " ends at offset ", offsets[rows],
+          ", but there are ", pattern.kept, " column indices");
+}
+
+bool validate_indices(const Pattern& pattern, Order order) {
+  const char* row_name = pattern.format == Format::kBlock ? "block row" : "row";
+  validate_offsets(pattern, row_name);
+  const int64_t cols = index_cols(pattern);
+  const int64_t places = pattern.slots / (pattern.block_rows * pattern.block_cols);
+  bool ascending = true;
+  for (int64_t row = 0; row < index_rows(pattern); ++row) {
+    int64_t before = -1;
+    for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
+      const int64_t col = pattern.column_indices[i];
+      if (col <= before || col >= cols) [[unlikely]] {
+        require(col >= 0 && col < cols, row_name, " ", row, " has the column index ", col,
+                ", but there are ", cols, " columns");
+        require(col != before, row_name, " ", row, " repeats column ", col);
+        require(order == Order::kAny, "the columns of ", row_name, " ", row, " do not ascend");
+        ascending = false;
+      }
+      before = col;
+      const int64_t source = source_of(pattern, i);
+      require(source >= 0 && source < places, row_name, " ", row, " has a source out of range");
+    }
+  }
+  return ascending;
+}
+
+void check_room(const Pattern& pattern, const Indices& room, int64_t kept, bool with_sources) {
+  const int64_t places = pattern.slots / (pattern.block_rows * pattern.block_cols);
+  require(!with_sources || places <= std::numeric_limits<int32_t>::max(), "the pattern has ",
+          places, " entries, but a derived one holds under 2^31: split the matrix");
+  require(room.row_offsets != nullptr &&
+              (kept == 0 ||
+               (room.column_indices != nullptr && (!with_sources || room.sources != nullptr))),
+          "the room for the derived pattern lacks an array");
+}
+
+}  // namespace
+
+void check_sizes(const Pattern& pattern) {
+  require(pattern.format >= Format::kCsr && pattern.format <= Format::kBlock, "unknown format ",
+          static_cast<int>(pattern.format));
+  require(pattern.rows >= 0 && pattern.cols >= 0 && pattern.rows <= kMaxExtent &&
+              pattern.cols <= kMaxExtent,
+          "the pattern is ", pattern.rows, " x ", pattern.cols,
+          ", but each side must be between 0 and ", kMaxExtent);
+  require(pattern.format == Format::kBlock
+              ? is_block_side(pattern.block_rows) && is_block_side(pattern.block_cols)
+              : pattern.block_rows == 1 && pattern.block_cols == 1,
+          "the blocks are ", pattern.block_rows, " x ", pattern.block_cols,
+          ", but each side must be 16, 32, 64 or 128 in the block format, and 1 in the others");
+  require(pattern.kept >= 0 && pattern.slots >= 0, "the pattern has a negative count");
+  const int64_t slots = pattern.format == Format::kTwoFour
+                            ? pattern.rows * two_four_row_slots(pattern.cols)
+                            : pattern.kept * pattern.block_rows * pattern.block_cols;
+  const bool may_have_spare = pattern.format == Format::kCsr && pattern.sources != nullptr;
+  require(may_have_spare ? pattern.slots >= slots : pattern.slots == slots, "there are ",
+          pattern.slots, " values, but the pattern has room for ", slots);
+}
+
+void check_pattern(const Pattern& pattern) {
+  check_sizes(pattern);
+  if (pattern.has_bitmask()) {
+    require(pattern.rows == 0 || pattern.cols == 0 || pattern.bitmask != nullptr,
+            "the pattern lacks its bitmask");
+  } else {
+    require(
+        pattern.row_offsets != nullptr && (pattern.kept == 0 || pattern.column_indices != nullptr),
+        "the pattern lacks its offsets or its columns");
+  }
+}
+
+bool validate(const Pattern& pattern, Order order) {
+  check_pattern(pattern);
+  if (!pattern.has_bitmask()) return validate_indices(pattern, order);
+  validate_bitmask(pattern);
+  return true;
+}
+
+int64_t count_kept(const Pattern& pattern) {
+  check_pattern(pattern);
+  if (!pattern.has_bitmask()) return pattern.kept;
+  int64_t kept = 0;
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
+      kept += std::popcount(word_at(pattern, row, col));
+    }
+  }
+  return kept;
+}
+
+Pattern to_csr(const Pattern& pattern, const Indices& room) {
+  require(pattern.has_bitmask(), "to_csr takes a pattern with a bitmask");
+  validate(pattern);
+  const bool with_sources = pattern.format == Format::kTwoFour;
+  check_room(pattern, room, count_kept(pattern), with_sources);
+  int64_t kept = 0;
+  room.row_offsets[0] = 0;
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    for_each_bit(pattern, row, kept, [&](int64_t col, int64_t slot) {
+      if (with_sources) room.sources[kept] = static_cast<int32_t>(slot);
+      room.column_indices[kept++] = static_cast<int32_t>(col);
+    });
+    room.row_offsets[row + 1] = kept;
+  }
+  return {.rows = pattern.rows,
+          .cols = pattern.cols,
+          .kept = kept,
+          .slots = pattern.slots,
+          .row_offsets = room.row_offsets,
+          .column_indices = room.column_indices,
+          .sources = with_sources ? room.sources : nullptr};
+}
+
+Pattern transpose(const Pattern& pattern, const Indices& room) {
+  check_pattern(pattern);
+  require(!pattern.has_bitmask(), "transpose takes offsets and columns: call to_csr first");
+  check_room(pattern, room, pattern.kept, true);
+
+  // A counting sort. While it runs, ends[col] is where the column's next entry goes.
+  const int64_t cols = index_cols(pattern);
+  int64_t* ends = room.row_offsets + 1;
+  std::fill_n(room.row_offsets, cols + 1, 0);
+  for (int64_t i = 0; i < pattern.kept; ++i) ++ends[pattern.column_indices[i]];
+  std::exclusive_scan(ends, ends + cols, ends, int64_t{0});
+  for (int64_t row = 0; row < index_rows(pattern); ++row) {
+    for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
+      const int64_t place = ends[pattern.column_indices[i]]++;
+      room.column_indices[place] = static_cast<int32_t>(row);
+      room.sources[place] = static_cast<int32_t>(source_of(pattern, i));
+    }
+  }
+
+  Pattern result = pattern;
+  std::swap(result.rows, result.cols);
+  std::swap(result.block_rows, result.block_cols);
+  result.row_offsets = room.row_offsets;
+  result.column_indices = room.column_indices;
+  result.sources = room.sources;
+  result.column_major_blocks = pattern.format == Format::kBlock && !pattern.column_major_blocks;
+  return result;
+}
+
+}  // namespace thinly::sparse

@@ -1,0 +1,93 @@
+// Which kernel runs a product on a fixed pattern.
+#include "cpu/sparse_plan.h"
+#include "core/check.h"
+#include "core/sparse_pattern.h"
+
+namespace thinly::sparse {
+namespace {
+
+constexpr const char* kNoGpuKernel = "fixed patterns have no GPU kernel";
+
+/// The share of the matrix that a sparse kernel multiplies.
+double density_of(const Pattern& pattern) {
+  const double size = static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);
+  const int64_t multiplied = pattern.kept * pattern.block_rows * pattern.block_cols;
+  return size == 0 ? 0 : static_cast<double>(multiplied) / size;
+}
+
+/// Decoding a bitmask costs the same at any density, and columns cost by the entry.
+bool decodes_in_place(const Target& target, const Pattern& pattern, const Problem& problem) {
+  if (problem.product != Product::kLinear || problem.tokens > cpu::kFewTokens) return false;
+  if (pattern.format == Format::kTwoFour) return true;
+  if (pattern.format != Format::kBitmask || target.backend == Backend::kBaseline ||
+      problem.dtype == DType::kFloat64) {
+    return false;
+  }
+  const double lanes = cpu::vector_bytes(target.backend) / 4.0;
+  return (2 + 0.5 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
+}
+
+/// The density above which expanding for a dense product is faster.
+double break_even(const Pattern& pattern, const Problem& problem) {
+  // With few tokens, writing the dense matrix alone costs more than the sparse product.
+  constexpr int64_t kTokensToRepayExpansion = 32;
+  if (problem.tokens <= kTokensToRepayExpansion && pattern.format == Format::kBlock) return 1e9;
+  if (pattern.format == Format::kBlock) return 0.85;
+  if (problem.product == Product::kSampled) return 0.3;
+  if (problem.product == Product::kTransposed) return 0.45;
+  if (pattern.format == Format::kTwoFour || problem.tokens <= kTokensToRepayExpansion) return 1e9;
+  return 0.55;
+}
+
+int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
+  const DType dtype = problem.dtype;
+  if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
+    const int64_t features = round_up(pattern.cols, two_four::kRecordSide);
+    return cpu::repacked_bytes(pattern, dtype) +
+           cpu::panels_bytes(target.backend, dtype, problem.tokens, features);
+  }
+  const bool transposed = problem.product == Product::kTransposed;
+  const bool reordered =
+      transposed || pattern.sources != nullptr || pattern.format == Format::kTwoFour;
+  const int64_t values = cpu::wide_values_bytes(pattern, dtype, reordered);
+  if (problem.product == Product::kSampled) {
+    const auto rounds =
+        cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.rows + pattern.cols);
+    return values + rounds.bytes(pattern.rows) + rounds.bytes(pattern.cols);
+  }
+  const int64_t features = transposed ? pattern.rows : pattern.cols;
+  return values + cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
+}
+
+}  // namespace
+
+int64_t conversion_workspace(const Target& /*target*/, const Pattern& pattern) {
+  if (pattern.format != Format::kBitmask) return 0;
+  return round_up((pattern.rows + 1) * int64_t{sizeof(int64_t)}, kBufferAlignment);
+}
+
+Plan sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem) {
+  check_sizes(pattern);
+  require(problem.tokens >= 0 && problem.tokens <= kMaxExtent, "there are ", problem.tokens,
+          " tokens, but there must be between 0 and ", kMaxExtent);
+  require(target.is_cpu(), "no sparse kernel: ", kNoGpuKernel);
+  if (decodes_in_place(target, pattern, problem)) {
+    return {Kernel::kCpuFewTokens, false,
+            conversion_workspace(target, pattern) +
+                cpu::few_tokens_bytes(problem.dtype, problem.tokens, pattern.cols)};
+  }
+  const bool repacks = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
+  return {Kernel::kCpuPanels, pattern.has_bitmask() && !repacks,
+          panels_workspace(target, pattern, problem)};
+}
+
+Plan plan(const Target& target, const Pattern& pattern, const Problem& problem) {
+  check_sizes(pattern);
+  if (!target.is_cpu()) return {.reason = kNoGpuKernel};
+  if (density_of(pattern) > break_even(pattern, problem)) {
+    return {.reason = "it keeps so many weights that a dense product is faster"};
+  }
+  return sparse_plan(target, pattern, problem);
+}
+
+}  // namespace thinly::sparse

@@ -1,0 +1,74 @@
+// Sparse times dense on blocks. A block row keeps its sums as lines in L1. Within a block it is a
+// dense product: a few rows' sums stay in registers, and each line of x that is loaded serves all.
+#include "cpu/kernels/operands.h"
+#include "cpu/kernels/sparse.h"
+
+namespace thinly::cpu::THINLY_ISA {
+namespace {
+
+using sparse::BlockPlace;
+using sparse::LinearCall;
+using sparse::Pattern;
+
+/// Adds the first `rows` by `cols` of a block. Spare columns may hold anything, so none is read.
+template <class W, int kVectors>
+void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t cols,
+               const Line<W, kVectors>* x, Line<W, kVectors>* sums) {
+  constexpr int kRows = smaller(kSumVectors / kVectors, 8);
+  for (int64_t top = 0; top < rows; top += kRows) {
+    Vector<W> held[kRows][kVectors];
+    THINLY_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      held[i / kVectors][i % kVectors] = sums[top + i / kVectors].vectors[i % kVectors];
+    }
+    const W* column = values + place.start + top * place.row_stride;
+    for (int64_t col = 0; col < cols; ++col, column += place.col_stride) {
+      THINLY_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const W value = column[r * place.row_stride];
+        THINLY_UNROLL
+        for (int v = 0; v < kVectors; ++v) held[r][v] += x[col].vectors[v] * value;
+      }
+    }
+    THINLY_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[top + i / kVectors].vectors[i % kVectors] = held[i / kVectors][i % kVectors];
+    }
+  }
+}
+
+template <class W, int kVectors>
+void multiply(const Context& context, const LinearCall& call, const Rounds& rounds) {
+  using L = Line<W, kVectors>;
+  const Pattern& pattern = call.pattern;
+  const W* values = WideValues<W>::read(context, call);
+  const Shares shares = {pattern.row_offsets, index_rows(pattern), 1, 1};
+  multiply_rounds<W, kVectors>(
+      context, call, rounds, shares,
+      [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
+        L sums[sparse::kLargestBlockSide];
+        for (int64_t row = first; row < last; ++row) {
+          const int64_t top = row * pattern.block_rows;
+          const int64_t rows = smaller(pattern.rows - top, pattern.block_rows);
+          start_lines(call.bias, top, pattern.block_rows, sums);
+          for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
+            const int64_t left = pattern.column_indices[i] * pattern.block_cols;
+            add_block(values, BlockPlace::of(pattern, i), rows,
+                      smaller(pattern.cols - left, pattern.block_cols), x + left, sums);
+          }
+          Panels<W, kVectors>::store(sums, rows, y, token, top);
+        }
+      });
+}
+
+}  // namespace
+
+void block_linear(const Context& any_context, const LinearCall& call) {
+  const Context context = context_for(any_context, call.pattern, call.x.rows);
+  const Rounds rounds = rounds_of(call.x.dtype, call.x.rows, call.x.cols);
+  visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
+    multiply<W, kVectors>(context, call, rounds);
+  });
+}
+
+}  // namespace thinly::cpu::THINLY_ISA

@@ -1,0 +1,37 @@
+// This instruction set's kernels for fixed patterns.
+#pragma once
+
+#include "core/sparse_kernels.h"
+
+namespace thinly::cpu::THINLY_ISA {
+
+void count_rows(const Context& context, const sparse::Pattern& pattern, int64_t* row_offsets);
+void sparse_expand(const Context& context, const sparse::Pattern& pattern, const VectorView& values,
+                   const MutableMatrixView& dense);
+void sparse_gather(const Context& context, const sparse::Pattern& pattern, const MatrixView& dense,
+                   const MutableVectorView& values);
+
+void csr_linear(const Context& context, const sparse::LinearCall& call);
+void block_linear(const Context& context, const sparse::LinearCall& call);
+void few_tokens_linear(const Context& context, const sparse::LinearCall& call);
+void repacked_linear(const Context& context, const sparse::LinearCall& call);
+void csr_sampled(const Context& context, const sparse::SampledCall& call);
+void block_sampled(const Context& context, const sparse::SampledCall& call);
+
+inline void sparse_linear(const Context& context, const sparse::LinearCall& call) {
+  if (call.plan.kernel == sparse::Kernel::kCpuFewTokens) return few_tokens_linear(context, call);
+  if (call.pattern.format == sparse::Format::kTwoFour) return repacked_linear(context, call);
+  (call.pattern.format == sparse::Format::kBlock ? block_linear : csr_linear)(context, call);
+}
+
+inline void sparse_sampled(const Context& context, const sparse::SampledCall& call) {
+  (call.pattern.format == sparse::Format::kBlock ? block_sampled : csr_sampled)(context, call);
+}
+
+inline constexpr sparse::Kernels kSparse = {.count_rows = count_rows,
+                                            .linear = sparse_linear,
+                                            .sampled = sparse_sampled,
+                                            .expand = sparse_expand,
+                                            .gather = sparse_gather};
+
+}  // namespace thinly::cpu::THINLY_ISA

@@ -1,0 +1,266 @@
+// Fixed patterns through the public API, against a loop in double precision.
+#include "thinly/sparse.h"
+
+#include <cmath>
+
+#include "support.h"
+
+namespace thinly::sparse {
+namespace {
+
+using test::Buffer;
+using test::RandomMatrix;
+
+constexpr Context kCpu = {};
+
+/// Arrays for a derived pattern.
+struct Room {
+  std::vector<int64_t> offsets;
+  std::vector<int32_t> columns;
+  std::vector<int32_t> sources;
+
+  explicit Room(const Pattern& pattern)
+      : offsets(pattern.rows + pattern.cols + 1),
+        columns(count_kept(pattern)),
+        sources(columns.size()) {}
+  Indices indices() { return {offsets.data(), columns.data(), sources.data()}; }
+};
+
+/// A random pattern with random values, and the matrix that they make. Spare slots hold NaN.
+struct Matrix {
+  Pattern pattern;
+  std::vector<int64_t> offsets = {0};
+  std::vector<int32_t> columns;
+  std::vector<uint8_t> bits;
+  std::vector<float> values;
+  std::vector<int64_t> slot_at;  ///< For each entry of the matrix; -1 where it is pruned.
+
+  Matrix(Format format, int64_t rows, int64_t cols)
+      : pattern{.format = format, .rows = rows, .cols = cols},
+        bits(rows * ceil_div(cols, 8)),
+        slot_at(rows * cols, -1) {
+    format == Format::kTwoFour ? fill_groups() : fill_blocks();
+    const RandomMatrix numbers(rows, cols, 2);
+    values.assign(pattern.slots, NAN);
+    for (int64_t i = 0; i < rows * cols; ++i) {
+      if (slot_at[i] < 0) continue;
+      values[slot_at[i]] = numbers.values[i];
+      bits[i / cols * ceil_div(cols, 8) + i % cols / 8] |= 1U << i % cols % 8;
+    }
+    if (pattern.has_bitmask()) {
+      pattern.bitmask = bits.data();
+    } else {
+      pattern.row_offsets = offsets.data();
+      pattern.column_indices = columns.data();
+    }
+  }
+
+  double operator()(int64_t row, int64_t col) const {
+    const int64_t slot = slot_at[row * pattern.cols + col];
+    return slot < 0 ? 0 : values[slot];
+  }
+  VectorView view() const { return {values.data(), DType::kFloat32, pattern.slots}; }
+
+ private:
+  void fill_groups() {
+    const int64_t groups = ceil_div(pattern.cols, 4);
+    pattern.kept = pattern.slots = pattern.rows * groups * 2;
+    std::mt19937 generator(1);
+    for (int64_t group = 0; group < pattern.rows * groups; ++group) {
+      for (int64_t i = 0, taken = 0; i < 4 && taken < 2; ++i) {
+        const int64_t col = group % groups * 4 + i;
+        if (col >= pattern.cols || generator() % 2 == 0) continue;
+        slot_at[group / groups * pattern.cols + col] = 2 * group + (i == 3 ? 1 : taken);
+        ++taken;
+      }
+    }
+  }
+
+  void fill_blocks() {
+    const int64_t height = pattern.block_rows = pattern.format == Format::kBlock ? 32 : 1;
+    const int64_t width = pattern.block_cols = pattern.format == Format::kBlock ? 16 : 1;
+    std::mt19937 generator(1);
+    for (int64_t top = 0; top < pattern.rows; top += height) {
+      for (int64_t left = 0; left < pattern.cols; left += width) {
+        if (top == height || generator() % 4 != 0) continue;
+        columns.push_back(static_cast<int32_t>(left / width));
+        for (int64_t i = 0; i < height * width; ++i, ++pattern.slots) {
+          const int64_t row = top + i / width;
+          const int64_t col = left + i % width;
+          if (row < pattern.rows && col < pattern.cols) {
+            slot_at[row * pattern.cols + col] = pattern.slots;
+          }
+        }
+      }
+      offsets.push_back(pattern.kept = std::ssize(columns));
+    }
+  }
+};
+
+template <class Term>
+void expect_sum(double actual, int64_t count, const Term& term) {
+  double sum = 0;
+  double size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    sum += term(i);
+    size += std::abs(term(i));
+  }
+  ASSERT_NEAR(actual, sum, 1e-6 * size);
+}
+
+constexpr std::array kFormats = {Format::kCsr, Format::kBitmask, Format::kTwoFour, Format::kBlock};
+
+class SparseProducts : public test::OnEachCpu {
+ protected:
+  static constexpr int64_t kRows = 107;
+  static constexpr int64_t kCols = 301;
+
+  /// Calls `check(matrix, its pattern as the plan wants it, plan, workspace, tokens)` for each
+  /// case.
+  template <class Check>
+  static void for_each_case(Product product, const Check& check) {
+    for (const Format format : kFormats) {
+      const Matrix w(format, kRows, kCols);
+      ASSERT_TRUE(validate(w.pattern));
+      for (const int64_t tokens : {1, 5, 20, 70}) {
+        SCOPED_TRACE(testing::Message() << "format " << static_cast<int>(format) << ", " << tokens);
+        const Plan chosen =
+            sparse_plan(target_of(Device::kCpu), w.pattern, {product, DType::kFloat32, tokens});
+        Room room(w.pattern);
+        const Buffer scratch(chosen.workspace_bytes);
+        check(w, chosen.needs_csr ? to_csr(w.pattern, room.indices()) : w.pattern, chosen,
+              scratch.workspace(), tokens);
+      }
+    }
+  }
+};
+
+TEST_P(SparseProducts, Linear) {
+  for_each_case(Product::kLinear, [](const Matrix& w, const Pattern& pattern, const Plan& chosen,
+                                     Workspace workspace, int64_t tokens) {
+    const RandomMatrix x(tokens, kCols, 3);
+    const RandomMatrix bias(1, kRows, 4);
+    const RandomMatrix y(tokens, kRows, 5);
+    linear(kCpu, chosen, x.view, pattern, w.view(), {bias.view.data, DType::kFloat32, kRows},
+           y.view, workspace);
+    for (int64_t i = 0; i < tokens * kRows && !HasFailure(); ++i) {
+      expect_sum(y.values[i], kCols + 1, [&](int64_t col) {
+        return col == kCols ? bias(0, i % kRows) : x(i / kRows, col) * w(i % kRows, col);
+      });
+    }
+  });
+}
+
+TEST_P(SparseProducts, Transposed) {
+  for_each_case(Product::kTransposed, [](const Matrix& w, const Pattern& pattern,
+                                         const Plan& chosen, Workspace workspace, int64_t tokens) {
+    Room room(pattern);
+    const Pattern transposed = transpose(pattern, room.indices());
+    ASSERT_TRUE(validate(transposed));
+    const RandomMatrix x(tokens, kRows, 3);
+    const RandomMatrix y(tokens, kCols, 5);
+    linear(kCpu, chosen, x.view, transposed, w.view(), {}, y.view, workspace);
+    for (int64_t i = 0; i < tokens * kCols && !HasFailure(); ++i) {
+      expect_sum(y.values[i], kRows,
+                 [&](int64_t row) { return x(i / kCols, row) * w(row, i % kCols); });
+    }
+  });
+}
+
+TEST_P(SparseProducts, Sampled) {
+  for_each_case(Product::kSampled, [](const Matrix& w, const Pattern& pattern, const Plan& chosen,
+                                      Workspace workspace, int64_t tokens) {
+    const RandomMatrix lhs(kRows, tokens, 3);
+    const RandomMatrix rhs(tokens, kCols, 4);
+    std::vector<float> values(pattern.slots, NAN);
+    sampled(kCpu, chosen, pattern, lhs.view, rhs.view.t(),
+            {values.data(), DType::kFloat32, pattern.slots}, workspace);
+    for (int64_t i = 0; i < kRows * kCols && !HasFailure(); ++i) {
+      if (w.slot_at[i] < 0) continue;
+      expect_sum(std::exchange(values[w.slot_at[i]], 0), tokens,
+                 [&](int64_t token) { return lhs(i / kCols, token) * rhs(token, i % kCols); });
+    }
+    EXPECT_EQ(std::count(values.begin(), values.end(), 0), pattern.slots);
+  });
+}
+
+TEST_P(SparseProducts, ExpandAndGather) {
+  for (const Format format : kFormats) {
+    const Matrix w(format, kRows, kCols);
+    const Buffer scratch(conversion_workspace(target_of(Device::kCpu), w.pattern));
+    const RandomMatrix transposed(kCols, kRows, 3);
+    expand(kCpu, w.pattern, w.view(), transposed.view.t(), scratch.workspace());
+    for (int64_t i = 0; i < kRows * kCols; ++i) {
+      ASSERT_EQ(transposed.values[i], w(i % kRows, i / kRows));
+    }
+    std::vector<float> values(w.pattern.slots, NAN);
+    gather(kCpu, w.pattern, transposed.view.t(), {values.data(), DType::kFloat32, w.pattern.slots},
+           scratch.workspace());
+    for (int64_t i = 0; i < w.pattern.slots; ++i) {
+      ASSERT_EQ(values[i], std::isnan(w.values[i]) ? 0 : w.values[i]);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, SparseProducts, test::cpu_backends(), test::backend_name);
+
+TEST(SparsePattern, ExactlyTheGroupsOfThreeOrFourAreNotTwoFour) {
+  for (unsigned byte = 0; byte < 256; ++byte) {
+    const auto bits = static_cast<uint8_t>(byte);
+    const Pattern pattern = {
+        .format = Format::kTwoFour, .rows = 1, .cols = 8, .slots = 4, .bitmask = &bits};
+    const bool crowded = __builtin_popcount(byte & 15U) > 2 || __builtin_popcount(byte >> 4) > 2;
+    EXPECT_EQ(test::rejection([&] { validate(pattern); }).empty(), !crowded) << byte;
+  }
+}
+
+TEST(SparsePattern, MalformedIndicesNameTheRow) {
+  Matrix w(Format::kCsr, 3, 40);
+  std::swap(w.columns[0], w.columns[1]);
+  EXPECT_FALSE(validate(w.pattern, Order::kAny));
+  EXPECT_REJECTED(validate(w.pattern), "columns of row 0 do not ascend");
+  w.columns.back() = 40;
+  EXPECT_REJECTED(validate(w.pattern, Order::kAny), "row 2 has the column index 40");
+  w.offsets[2] = 0;
+  EXPECT_REJECTED(validate(w.pattern), "go down at row 1");
+}
+
+TEST(SparsePlan, ExpandsOnlyWhereThatIsFasterOrThereIsNoKernel) {
+  const auto with = [](int64_t kept) {
+    return Pattern{.rows = 1000, .cols = 1000, .kept = kept, .slots = kept};
+  };
+  const Problem problem = {.tokens = 512};
+  EXPECT_EQ(plan({Backend::kAvx2}, with(100'000), problem).kernel, Kernel::kCpuPanels);
+  EXPECT_EQ(plan({Backend::kAvx2}, with(900'000), problem).kernel, Kernel::kExpand);
+  EXPECT_EQ(sparse_plan({Backend::kAvx2}, with(900'000), problem).kernel, Kernel::kCpuPanels);
+  EXPECT_NE(plan({Backend::kHopper, 132}, with(1000), problem).reason, nullptr);
+  EXPECT_REJECTED(sparse_plan({Backend::kHopper, 132}, with(1000), problem), "no sparse kernel");
+}
+
+TEST(SparsePlan, TheWorkspaceStopsGrowingWithTheTokens) {
+  const Pattern pattern = {.rows = 768, .cols = 3072, .kept = 236'000, .slots = 236'000};
+  for (const Product product : {Product::kLinear, Product::kTransposed, Product::kSampled}) {
+    const auto bytes = [&](int64_t tokens) {
+      return plan({Backend::kAvx512}, pattern, {product, DType::kFloat32, tokens}).workspace_bytes;
+    };
+    EXPECT_LE(bytes(512), 512 * (768 + 3072) * 4);
+    EXPECT_EQ(bytes(512), bytes(1'000'000));
+  }
+}
+
+TEST(SparseCalls, BadArgumentsAreRejected) {
+  const Matrix w(Format::kBitmask, 8, 40);
+  const RandomMatrix x(70, 40, 1);
+  const RandomMatrix y(70, 8, 2);
+  const Plan chosen = sparse_plan(target_of(Device::kCpu), w.pattern, {.tokens = 70});
+  Room room(w.pattern);
+  const Pattern csr = to_csr(w.pattern, room.indices());
+  EXPECT_REJECTED(linear(kCpu, chosen, x.view, w.pattern, w.view(), {}, y.view, {}), "to_csr");
+  EXPECT_REJECTED(linear(kCpu, chosen, x.view, csr, w.view(), {}, y.view, {}), "workspace");
+  EXPECT_REJECTED(linear(kCpu, {}, x.view, csr, w.view(), {}, y.view, {}), "the plan expands");
+  EXPECT_REJECTED(linear(kCpu, chosen, y.view, csr, w.view(), {}, y.view, {}), "x is 70 x 8");
+  EXPECT_REJECTED(linear(kCpu, chosen, x.view, csr, {}, {}, y.view, {}), "there are 0 values");
+}
+
+}  // namespace
+}  // namespace thinly::sparse
