@@ -1,5 +1,7 @@
 """Reading, transposing and checking the bitmask of a 2:4 matrix."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,15 +20,57 @@ def to_mask(bitmask: Tensor, rows: int, cols: int) -> Tensor:
     return padded.reshape(8 * bitmask.shape[0], 8 * bitmask.shape[1])[:rows, :cols].bool()
 
 
+def _from_bits(bits: Tensor) -> Tensor:
+    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (bits.reshape(*bits.shape[:2], 8, 8) << shifts).sum(-1, dtype=torch.uint8).contiguous()
+
+
+def from_mask(mask: Tensor) -> Tensor:
+    rows, cols = mask.shape
+    padded = torch.nn.functional.pad(mask.to(torch.uint8), (0, -cols % 8, 0, -rows % 8))
+    tiles = padded.reshape(padded.shape[0] // 8, 2, 4, padded.shape[1] // 8, 2, 4)
+    return _from_bits(tiles.permute(0, 3, 1, 4, 2, 5))
+
+
 def transposed(bitmask: Tensor) -> Tensor:
-    bits = _bits(bitmask).permute(1, 0, 3, 2, 5, 4).reshape(*bitmask.shape[1::-1], 8, 8)
-    shifts = torch.arange(8, dtype=torch.uint8, device=bitmask.device)
-    return (bits << shifts).sum(-1, dtype=torch.uint8)
+    return _from_bits(_bits(bitmask).permute(1, 0, 3, 2, 5, 4))
 
 
 def masked(x: Tensor, bitmask: Tensor) -> Tensor:
     """x with its pruned entries set to zero, outside autograd."""
     return native.apply_dense(x.detach(), bitmask)
+
+
+class Masked(torch.autograd.Function):
+    """`masked`, with a gradient that is masked likewise."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bitmask: Tensor) -> Tensor:
+        ctx.save_for_backward(bitmask)
+        return masked(x, bitmask)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return Masked.apply(grad, *ctx.saved_tensors), None
+
+
+@torch.library.custom_op("thinly::two_four_if_equal", mutates_args=())
+def if_equal(first: Tensor, second: Tensor, meta: Tensor, meta_t: Tensor) -> tuple[Tensor, Tensor]:
+    """The metadata, if two bitmasks are equal. A compiler would drop a check with no result."""
+    message = (
+        "TwoFourTensor: the operands have different masks; "
+        "make one with sparsify_like(x, pattern), or call to_dense() on one"
+    )
+    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        torch._assert_async((first == second).all(), message)
+    elif not torch.equal(first, second):
+        raise ValueError(message)
+    return meta.clone(), meta_t.clone()
+
+
+@if_equal.register_fake
+def _(first: Tensor, second: Tensor, meta: Tensor, meta_t: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(meta), torch.empty_like(meta_t)
 
 
 def checked(who: str, bitmask: Tensor, x: Tensor) -> Tensor:

@@ -1,12 +1,10 @@
 """Choosing and applying masks that are 2:4 along both rows and columns."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from thinly._checks import check_choice, check_matrix
+from thinly._checks import check_choice, check_matrix, check_same_device
 from thinly.ops import _bitmask
+from thinly.ops import _two_four_autograd as autograd
 from thinly.ops import _two_four_native as native
 from thinly.ops.two_four_tensor import TwoFourTensor
 
@@ -42,15 +40,44 @@ def apply(x: Tensor, bitmask: Tensor) -> TwoFourTensor:
 def apply_dense(x: Tensor, bitmask: Tensor) -> Tensor:
     """Returns x with the pruned entries set to zero. Its gradient is masked likewise."""
     _check_dense("apply_dense", x)
-    return _ApplyDense.apply(x, _bitmask.checked("apply_dense", bitmask, x))
+    return _bitmask.Masked.apply(x, _bitmask.checked("apply_dense", bitmask, x))
 
 
-class _ApplyDense(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bitmask: Tensor) -> Tensor:
-        ctx.save_for_backward(bitmask)
-        return _bitmask.masked(x, bitmask)
+def sparsify(x: Tensor, algorithm: str = "magnitude") -> TwoFourTensor:
+    """`tile` inside autograd: x gets the result's gradient, straight through.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ApplyDense.apply(grad, *ctx.saved_tensors), None
+    A matrix that is already a `TwoFourTensor` is returned as it is.
+    """
+    check_matrix("sparsify", "x", x)
+    check_choice("sparsify", "algorithm", algorithm, native.ALGORITHMS)
+    autograd.refuse_transforms("sparsify")
+    if isinstance(x, TwoFourTensor):
+        return x
+    return autograd.attach(x, tile(x, algorithm), autograd.STRAIGHT_THROUGH)
+
+
+def sparsify_like(x: Tensor, pattern: TwoFourTensor, gradient: str = "sparse") -> TwoFourTensor:
+    """Puts x under the mask of `pattern`, inside autograd.
+
+    Args:
+        x: A matrix of the pattern's shape. If it is sparse already, it must have the same mask.
+        pattern: Gives only its mask, and gets no gradient.
+        gradient: x gets the result's gradient whole ("ste"), masked ("dense"), or masked and
+            packed ("sparse"), so that the product that made x runs sparse in backward too.
+    """
+    who = "sparsify_like"
+    check_matrix(who, "x", x)
+    check_choice(who, "gradient", gradient, autograd.GRADIENTS)
+    autograd.refuse_transforms(who)
+    if not isinstance(pattern, TwoFourTensor):
+        raise TypeError(
+            f"{who}: the pattern is a {type(pattern).__name__}; pass a result of sparsify or tile"
+        )
+    if x.shape != pattern.shape:
+        raise ValueError(
+            f"{who}: x has shape {tuple(x.shape)}, but the pattern has {tuple(pattern.shape)}; "
+            "reshape x, or transpose the pattern"
+        )
+    check_same_device(who, "x", x, "the pattern", pattern)
+    values = autograd.repack(x.detach(), pattern.detach())
+    return autograd.attach(x, values, autograd.GRADIENTS.index(gradient))

@@ -4,22 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
 
 from thinly._checks import check_same_device
 from thinly._library import DTYPES
+from thinly._schemas import written_by
 from thinly.ops import _bitmask
+from thinly.ops import _two_four_autograd as autograd
 from thinly.ops import _two_four_native as native
+from thinly.ops import _two_four_pointwise as pointwise
 
 aten = torch.ops.aten
 _PARTS = ("packed", "meta", "packed_t", "meta_t", "_bits")
 
 
 class TwoFourTensor(Tensor):
-    """The packed values and metadata of a matrix and of its transpose, made by `tile` or `apply`.
+    """The packed values and metadata of a matrix and of its transpose.
 
-    It multiplies with a dense tensor on either side, and gradients reach that tensor.
+    `tile` and `apply` make one outside autograd, `sparsify` and `sparsify_like` inside it. It
+    multiplies with a dense tensor on either side, and stays packed through relu, gelu, silu,
+    multiplication and addition.
     """
 
     packed: Tensor
@@ -52,7 +59,12 @@ class TwoFourTensor(Tensor):
         return _bitmask.to_mask(self.bitmask, *self.shape)
 
     def to_dense(self) -> Tensor:  # type: ignore[override]
-        """A plain matrix, with zeros where entries are pruned."""
+        """A plain matrix, with zeros where entries are pruned. Its gradient passes on whole."""
+        if self.requires_grad:
+            return autograd.expand(self)
+        return self._unpacked()
+
+    def _unpacked(self) -> Tensor:
         return native.unpack(self.packed, self.meta, *self.shape)
 
     # torch's own operators would swallow the message of a TypeError.
@@ -74,6 +86,13 @@ class TwoFourTensor(Tensor):
     ) -> "TwoFourTensor":
         return TwoFourTensor(shape, *(parts[name] for name in _PARTS), flipped=flipped)
 
+    def __coerce_same_metadata_as_tangent__(self, flipped: Any, kind: type | None = None) -> Any:
+        """A compiled backward takes its gradients in the form that it was traced with."""
+        if kind is not TwoFourTensor:
+            return self._unpacked()
+        parts = *(getattr(self, name) for name in _PARTS[:4]), _bitmask.transposed(self._bits)
+        return self if flipped == self._flipped else kind(self.shape, *parts, flipped=flipped)
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -81,17 +100,25 @@ class TwoFourTensor(Tensor):
         # torch would broadcast the matrix over a batch, which a packed one cannot be.
         if func in _FOLDED_PRODUCTS and not (kwargs and "out" in kwargs):
             return _FOLDED_PRODUCTS[func](*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            if kwargs.get("inplace"):
+                raise TypeError("a TwoFourTensor cannot change in place; pass inplace=False")
+            if func in _POINTWISE and torch.is_grad_enabled() and _stays_packed(func, args, kwargs):
+                args = [_with_masked_gradient(operand) for operand in args]
+                kwargs = {name: _with_masked_gradient(value) for name, value in kwargs.items()}
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is aten.mm.default:
-            return _multiply(*args)
-        if func in _REARRANGEMENTS:
+        if func in _OPERATORS:
+            result = _OPERATORS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        elif func in _REARRANGEMENTS and not autograd.is_becoming_a_leafs_grad():
             # A view must be the same kind of tensor as its base, whatever the mode.
             inference = (
                 args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
@@ -99,6 +126,12 @@ class TwoFourTensor(Tensor):
             with torch.inference_mode(inference), torch.no_grad():
                 result = _REARRANGEMENTS[func](*args, **kwargs)
             return return_and_correct_aliasing(func, args, kwargs, result)
+        # A packed gradient reaches whatever made the dense matrix, which may be any operator.
+        if autograd.in_backward() and not _writes_to_packed(func, args, kwargs):
+            args, kwargs = tree_map_only(TwoFourTensor, TwoFourTensor._unpacked, (args, kwargs))
+            return func(*args, **kwargs)
+        if _writes_to_packed(func, args, kwargs):
+            raise TypeError(f"a TwoFourTensor cannot change in place, by {func}; make a new one")
         # Under inference mode, operators arrive before torch has broken them down.
         result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
@@ -108,6 +141,14 @@ class TwoFourTensor(Tensor):
     def _map(self, change: Callable[[Tensor], Tensor]) -> "TwoFourTensor":
         parts = (change(getattr(self, name)) for name in _PARTS)
         return TwoFourTensor(self.shape, *parts, flipped=self._flipped)
+
+    def _repacked(self, x: Tensor) -> "TwoFourTensor":
+        """x under this mask."""
+        if isinstance(x, TwoFourTensor):
+            return pointwise.under_same_mask("sparsify_like", x, self)._transposed(False)
+        if self._flipped:
+            return self._transposed()._repacked(x.t())._transposed()
+        return TwoFourTensor(x.shape, *native.apply(x, self._bits), self._bits)
 
     def _transposed(self, swap: bool = True) -> "TwoFourTensor":
         if not swap:
@@ -120,8 +161,11 @@ class TwoFourTensor(Tensor):
     ) -> "TwoFourTensor":
         if dtype is not None and dtype not in DTYPES:
             raise TypeError(f"a TwoFourTensor cannot be {dtype}; call to_dense() on it first")
+        # A mask never changes, and one that is shared is known to be equal at no cost.
         return self._map(
-            lambda part: part.to(device, dtype if part.is_floating_point() else None, copy=True)
+            lambda part: (
+                part.to(device, dtype, copy=True) if part.is_floating_point() else part.to(device)
+            )
         )
 
 
@@ -136,10 +180,28 @@ _REARRANGEMENTS: dict[Any, Callable[..., TwoFourTensor]] = {
 }
 
 
+def _writes_to_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(tensor, TwoFourTensor) for tensor in written_by(func, args, kwargs))
+
+
+def _stays_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func not in _SUMS:
+        return True
+    return len([term for term in (*args, *kwargs.values()) if isinstance(term, TwoFourTensor)]) == 2
+
+
+def _with_masked_gradient(operand: Any) -> Any:
+    if isinstance(operand, TwoFourTensor) and operand.requires_grad:
+        return autograd.attach(operand, operand.detach(), autograd.SPARSE)
+    return operand
+
+
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
     who = "TwoFourTensor product"
     if isinstance(left, TwoFourTensor) and isinstance(right, TwoFourTensor):
-        raise TypeError(f"{who}: both operands are sparse; call to_dense() on one")
+        if not autograd.in_backward():
+            raise TypeError(f"{who}: both operands are sparse; call to_dense() on one")
+        right = right._unpacked()
     if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
         raise ValueError(
             f"{who}: cannot multiply shapes {tuple(left.shape)} and {tuple(right.shape)}; "
@@ -152,6 +214,35 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
         return native.linear(right.t(), left.packed, left.meta, len(left), None, True, -1)
     assert isinstance(right, TwoFourTensor)
     return native.linear(left, right.packed_t, right.meta_t, right.shape[1], None, False, -1)
+
+
+def _multiply_add(
+    term: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    product = torch.mm(left, right) if alpha == 1 else torch.mm(left, right) * alpha
+    return product if beta == 0 else torch.add(product, term, alpha=beta)
+
+
+def _sum_along(
+    a: TwoFourTensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """A bias's gradient, as a product with ones."""
+    if not dims or len(dims) != 1 or dims[0] not in range(-2, 2) or dtype not in (None, a.dtype):
+        return NotImplemented
+    dim = dims[0] % 2
+    sums = _multiply(a.packed.new_ones(1, a.shape[dim]), a._transposed(dim == 1))[0]
+    return sums.unsqueeze(dim) if keepdim else sums
+
+
+_OPERATORS: dict[Any, Callable[..., Tensor]] = {
+    aten.mm.default: _multiply,
+    aten.addmm.default: _multiply_add,
+    aten.sum.dim_IntList: _sum_along,
+    autograd.attach: lambda source, sparse, gradient: sparse._transposed(False),
+    autograd.repack: lambda x, pattern: pattern._repacked(x),
+    autograd.expand: TwoFourTensor._unpacked,
+    **pointwise.OPERATORS,
+}
 
 
 def _matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -175,5 +266,12 @@ _FOLDED_PRODUCTS: dict[Any, Callable[..., Tensor]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
-    torch.nn.functional.linear: _linear,
+    F.linear: _linear,
+}
+
+_SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__}
+_POINTWISE = {
+    *(F.relu, torch.relu, Tensor.relu, F.gelu, F.silu),
+    *(torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.multiply, Tensor.multiply),
+    *_SUMS,
 }
