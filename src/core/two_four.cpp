@@ -3,24 +3,14 @@
 
 #include <optional>
 
-#include "core/check.h"
 #include "core/kernels.h"
+#include "core/two_four_check.h"
 #include "core/two_four_plan.h"
 #include "formats/block_mask.h"
 #include "formats/two_four_layout.h"
 
 namespace thinly::two_four {
 namespace {
-
-void check_packed(const char* name, const Packed& packed, int64_t rows, int64_t cols) {
-  require(packed.rows == rows && packed.cols == cols, name, " is ", packed.rows, " x ", packed.cols,
-          ", but must be ", rows, " x ", cols);
-  require(rows == 0 || cols == 0 || (packed.values != nullptr && packed.metadata != nullptr), name,
-          " lacks its values or its metadata");
-  require(
-      is_aligned(packed.values, kBufferAlignment) && is_aligned(packed.metadata, kBufferAlignment),
-      name, " must be aligned to ", kBufferAlignment, " bytes");
-}
 
 /// Returns the dtype that the outputs share.
 DType check_outputs(const Context& context, const MatrixView& matrix, const Outputs& outputs) {
@@ -95,14 +85,7 @@ void unpack(const Context& context, const Packed& packed, const MutableMatrixVie
 
 void linear(const Context& context, const Plan& plan, const MatrixView& x, const Packed& w,
             const VectorView& bias, const MutableMatrixView& y, Workspace workspace) {
-  check_matrix(context, "x", x);
-  check_matrix(context, "y", y);
-  check_shape("x", x, y.rows, w.cols);
-  check_packed("w", w, y.cols, x.cols);
-  check_dtype("x", x.dtype, w.dtype);
-  check_dtype("y", y.dtype, w.dtype);
-  require(bias.data == nullptr || bias.size == w.rows, "the bias has ", bias.size,
-          " elements, but w has ", w.rows, " rows");
+  check_operands(context, x, w, bias, y);
   check_workspace(workspace, check_plan(target_of(context.device), Problem::of(x, y), plan));
   if (y.empty()) return;
   kernels_of(context.device).two_four.linear(context, {plan, x, w, bias, y, workspace});

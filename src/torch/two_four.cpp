@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "formats/block_mask.h"
+#include "formats/two_four_layout.h"
 
 namespace thinly::adapter {
 
@@ -20,6 +21,31 @@ uint8_t* bitmask_of(const Call& call, const Tensor& bitmask, const MatrixView& m
   call.check_device("the bitmask", bitmask);
   return static_cast<uint8_t*>(
       buffer_of("the bitmask", bitmask, two_four::bitmask_bytes(matrix.rows, matrix.cols)));
+}
+
+Matrix empty_result(const Call& call, int64_t tokens, int64_t out_features, DType dtype,
+                    bool transpose) {
+  return transpose ? Matrix::of(call.empty({out_features, tokens}, dtype)).t()
+                   : Matrix::of(call.empty({tokens, out_features}, dtype));
+}
+
+two_four::Plan chosen_plan(const Call& call, const two_four::Problem& problem, int64_t choice) {
+  return two_four::sparse_plans(call.target(), problem).at(static_cast<size_t>(choice));
+}
+
+PackedTensors PackedTensors::empty(const Call& call, const MatrixView& like, DType dtype) {
+  const auto layout = two_four::Layout::of(like.rows, like.cols);
+  return {call.empty({layout.steps, layout.slabs, two_four::kRecordValues}, dtype),
+          call.empty_bytes({layout.steps, layout.slabs, two_four::kRecordMetadataBytes})};
+}
+
+two_four::MutablePacked PackedTensors::view(const Call& call, int64_t rows, int64_t cols) const {
+  call.check_device("the packed matrix", values);
+  call.check_device("the metadata", metadata);
+  const DType dtype = dtype_of(values);
+  return {buffer_of("the packed matrix", values, two_four::values_bytes(rows, cols, dtype)),
+          buffer_of("the metadata", metadata, two_four::metadata_bytes(rows, cols)), dtype, rows,
+          cols};
 }
 
 int64_t packed_bytes(int64_t rows, int64_t cols, DType dtype) {

@@ -5,32 +5,11 @@
 #include <tuple>
 
 #include "core/check.h"
-#include "formats/two_four_layout.h"
 #include "torch/dense.h"
 #include "torch/two_four.h"
 
 namespace thinly::adapter {
 namespace {
-
-struct PackedTensors {
-  Tensor values;
-  Tensor metadata;
-
-  static PackedTensors empty(const Call& call, const MatrixView& matrix) {
-    const auto layout = two_four::Layout::of(matrix.rows, matrix.cols);
-    return {call.empty({layout.steps, layout.slabs, two_four::kRecordValues}, matrix.dtype),
-            call.empty_bytes({layout.steps, layout.slabs, two_four::kRecordMetadataBytes})};
-  }
-
-  two_four::MutablePacked view(const Call& call, int64_t rows, int64_t cols) const {
-    call.check_device("the packed matrix", values);
-    call.check_device("the metadata", metadata);
-    const DType dtype = dtype_of(values);
-    return {buffer_of("the packed matrix", values, two_four::values_bytes(rows, cols, dtype)),
-            buffer_of("the metadata", metadata, two_four::metadata_bytes(rows, cols)), dtype, rows,
-            cols};
-  }
-};
 
 /// A matrix's packed form and its transpose's, allocated.
 struct BothWays {
@@ -39,8 +18,8 @@ struct BothWays {
   two_four::Outputs outputs;
 
   BothWays(const Call& call, const MatrixView& matrix)
-      : plain(PackedTensors::empty(call, matrix)),
-        transpose(PackedTensors::empty(call, matrix.t())),
+      : plain(PackedTensors::empty(call, matrix, matrix.dtype)),
+        transpose(PackedTensors::empty(call, matrix.t(), matrix.dtype)),
         outputs{.packed = plain.view(call, matrix.rows, matrix.cols),
                 .packed_t = transpose.view(call, matrix.cols, matrix.rows)} {}
 
@@ -104,21 +83,18 @@ Tensor linear(const Tensor& x, const Tensor& values, const Tensor& metadata, int
   const two_four::Packed w = PackedTensors{values, metadata}.view(call, out_features, input.cols);
   const std::optional<Tensor> bias = as_contiguous(any_bias);
   if (bias) call.check_device("the bias", *bias);
-  Tensor result = transpose_result ? call.empty({out_features, input.rows}, input.dtype)
-                                   : call.empty({input.rows, out_features}, input.dtype);
-  const Matrix y = transpose_result ? Matrix::of(result).t() : Matrix::of(result);
+  const Matrix y = empty_result(call, input.rows, out_features, input.dtype, transpose_result);
 
   const auto problem = two_four::Problem::of(input, y.view);
   const two_four::Plan plan =
-      choice < 0 ? two_four::plan(call.target(), problem)
-                 : two_four::sparse_plans(call.target(), problem).at(static_cast<size_t>(choice));
+      choice < 0 ? two_four::plan(call.target(), problem) : chosen_plan(call, problem, choice);
   if (plan.kernel == two_four::Kernel::kExpand) {
     linear_dense(call, Matrix::of(x), Matrix::of(expand(call, w)), bias, y);
   } else {
     two_four::linear(call.context(), plan, input, w, vector_of(bias), y.view,
                      call.workspace(plan.workspace_bytes));
   }
-  return result;
+  return y.owner;
 }
 
 /// The chosen plan's name, its reason for expanding, and the sparse plans' names, a line each.
@@ -147,9 +123,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def("two_four_choose(Tensor x, int algorithm) -> Tensor");
   m.def("two_four_apply(Tensor x, Tensor bitmask) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def("two_four_apply_dense(Tensor x, Tensor bitmask) -> Tensor");
-  m.def("two_four_unpack(Tensor values, Tensor metadata, int rows, int cols) -> Tensor");
+  m.def("two_four_unpack(Tensor values, Tensor metadata, SymInt rows, SymInt cols) -> Tensor");
   m.def(
-      "two_four_linear(Tensor x, Tensor values, Tensor metadata, int out_features, Tensor? bias, "
+      "two_four_linear(Tensor x, Tensor values, Tensor metadata, SymInt out_features, Tensor? "
+      "bias, "
       "bool transpose_result, int choice) -> Tensor");
   m.def(
       "two_four_plans(int device_index, int dtype, int tokens, int out_features, int in_features, "

@@ -30,7 +30,9 @@ def train(model, optimizer, x):
 
 
 def with_optimizer(model):
-    return model, torch.optim.AdamW(model.parameters(), lr=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    thinly.masked_decay(model, optimizer, 0.1)
+    return model, optimizer
 
 
 def check_ddp(rank):
@@ -56,8 +58,8 @@ def sharded(convert_first):
 
 def check_fsdp(rank):
     for convert_first, masked in ((True, False), (False, True)):
-        single, single_optimizer = with_optimizer(seeded_model())
-        thinly.sparsify(single)
+        thinly.sparsify(single := seeded_model())
+        single, single_optimizer = with_optimizer(single)
         model, optimizer = with_optimizer(sharded(convert_first))
         x, first_mask = batch().chunk(2)[rank], model[0].mask()
 
@@ -84,9 +86,28 @@ def check_fsdp(rank):
         assert_close(whole, dict(single.state_dict()))
 
 
+def check_fused_fsdp(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    single, whole, by_layer = seeded_model(), seeded_model(), seeded_model()
+    for model in (single, whole, by_layer):
+        thinly.sparsify(model, fuse=True)
+    fully_shard(by_layer[0], mesh=mesh)
+    train(*with_optimizer(single), batch())
+    for model in (whole, by_layer):
+        fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        assert thinly.report(model).layers[0].fused == (model is whole)
+        train(*with_optimizer(model), batch().chunk(2)[rank])
+        assert_close(model[0].weight.full_tensor(), single[0].weight)
+
+
+def check_fsdp_with_and_without_fusion(rank):
+    check_fsdp(rank)
+    check_fused_fsdp(rank)
+
+
 def test_ddp_ranks_from_different_seeds(tmp_path):
     on_two_ranks(check_ddp, tmp_path)
 
 
 def test_fsdp_trains_exports_and_finishes_dense(tmp_path):
-    on_two_ranks(check_fsdp, tmp_path)
+    on_two_ranks(check_fsdp_with_and_without_fusion, tmp_path)

@@ -28,7 +28,7 @@ def sparse_mlp(device, dtype=torch.float32, **sizes):
 
 def results(model, x, call=None):
     x = x.detach().requires_grad_()
-    y = (call or model)(x)
+    y = (model if call is None else call)(x)
     return y.detach(), *torch.autograd.grad(y, (x, *model.parameters()), y.detach())
 
 

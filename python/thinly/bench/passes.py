@@ -11,6 +11,7 @@ from thinly.bench.cases import SUBJECT
 from thinly.bench.checks import check_beside_twin
 from thinly.bench.timer import Timer, rotation
 from thinly.convert.sparsify import sparsify
+from thinly.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class Passes:
             y = model(x)
         return [y.detach(), *torch.autograd.grad(y, [x, *model.parameters()], self.grad)]
 
-    def sparse_copy(self, dense: nn.Module) -> nn.Module:
+    def sparse_copy(
+        self, dense: nn.Module, recipe: Recipe | None = None, fuse: bool = False
+    ) -> nn.Module:
         """A converted copy of the model, checked against its masked dense twin."""
         sparse = copy.deepcopy(dense)
-        sparsify(sparse)
-        check_beside_twin(
-            SUBJECT, sparse, self.run, max(2 * torch.finfo(self.grad.dtype).eps, 1e-4)
-        )
+        sparsify(sparse, recipe, fuse=fuse)
+        exact = max(2 * torch.finfo(self.grad.dtype).eps, 1e-4)
+        check_beside_twin(SUBJECT, sparse, self.run, exact, recipe)
         return sparse
 
     def measure(

@@ -4,6 +4,7 @@ from collections import Counter
 
 from torch import nn
 
+from thinly.convert.fusion import update_fusions
 from thinly.convert.selection import check_model
 from thinly.layers._distributed import reshard
 from thinly.layers.base import Layer, SharedWeights, parameter_bytes
@@ -28,6 +29,7 @@ def densify(model: nn.Module, *, masked: bool = True) -> Report:
     commits = [layer._prepare_densify(masked, shared) for layer in layers.values()]
     for commit in commits:
         commit()
+    update_fusions(model, set(layers.values()), fuse=False)
     return Report(
         [
             LayerReport(name, "dense", 0.0, parameter_bytes(layer), "dense")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from thinly.convert.fusion import fusion_states
 from thinly.convert.obstacles import obstacles
 from thinly.convert.selection import check_model, is_linear
 from thinly.layers.base import Layer
@@ -18,16 +19,19 @@ def report(model: nn.Module) -> Report:
     """
     check_model("report", model)
     layers = {name: module for name, module in model.named_modules() if is_linear(module)}
-    return describe(layers, obstacles(model, layers))
+    return describe(model, layers, obstacles(model, layers))
 
 
-def describe(layers: dict[str, nn.Module], reasons: dict[str, str]) -> Report:
+def describe(model: nn.Module, layers: dict[str, nn.Module], reasons: dict[str, str]) -> Report:
     """The report on `layers`, given the obstacles that some of them have."""
-    result = Report()
+    result, fusions = Report(), fusion_states(model)
     for name, layer in layers.items():
         if isinstance(layer, Layer):
             record = layer._describe(name)
-            result.layers.append(replace(record, reason=reasons.get(name, record.reason)))
+            fused = layer in fusions and fusions[layer] is None
+            causes = dict.fromkeys([reasons.get(name), record.reason, fusions.get(layer)])
+            reason = "; ".join(filter(None, causes)) or None
+            result.layers.append(replace(record, fused=fused, reason=reason))
         elif name in reasons:
             result.skipped[name] = reasons[name]
     return result

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
@@ -18,6 +19,7 @@ def sparsify(
     *,
     include: Selector | None = None,
     exclude: Selector | None = None,
+    fuse: bool = False,
 ) -> Report:
     """Turns linear layers into `SemiSparseLinear`, in place.
 
@@ -30,6 +32,7 @@ def sparsify(
         include: Glob patterns over qualified names, or a predicate of (name, module) such as
             `thinly.mlp_layers`. By default, every linear layer.
         exclude: The layers to leave out, in the same form.
+        fuse: Whether to run the activation of each recognised MLP inside its products.
     """
     check_model("sparsify", model, for_one_layer="thinly.SemiSparseLinear.from_dense(layer)")
     recipe = resolve_recipe("sparsify", recipe)
@@ -46,4 +49,5 @@ def sparsify(
         plans(weight.device, weight.dtype)
     for name, layer in chosen.items():
         make_semi_sparse(layer, name, recipe)
-    return describe(layers, reasons)
+    update_fusions(model, set(chosen.values()), fuse)
+    return describe(model, layers, reasons)

@@ -15,6 +15,7 @@ from thinly._library import bare_operator, operator, restored, skip_autograd
 from thinly.layers._modes import bare_apply, needs_torch_operations
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
+from thinly.recipes._steps import empty_weight_gradient
 
 _forward = bare_operator("semi_sparse_forward")
 _backward = bare_operator("semi_sparse_backward")
@@ -37,13 +38,14 @@ def general(
 ) -> Tensor:
     """For the calls that are not plain eager ones."""
     if needs_torch_operations(x):
-        masked = _straight_through(weight, native.choose(weight.detach(), algorithm))
+        masked = straight_through(weight, native.choose(weight.detach(), algorithm))
         return F.linear(x, masked.to(x.dtype), None if bias is None else bias.to(x.dtype))
     keep_transpose = keep_packed and x.requires_grad and is_grad_enabled()
     return _traceable(x, weight, bias, algorithm, keep_transpose)[0]
 
 
-def _straight_through(weight: Tensor, bitmask: Tensor) -> Tensor:
+def straight_through(weight: Tensor, bitmask: Tensor) -> Tensor:
+    """The masked matrix, with the gradient of the unmasked one."""
     return weight + (_bitmask.masked(weight, bitmask) - weight.detach())
 
 
@@ -82,7 +84,7 @@ def _differentiable_gradients(
 ) -> tuple[Tensor | None, ...]:
     """A second derivative may follow, so these gradients have a graph of their own."""
     shape = native.bitmask_shape(*weight.shape)
-    masked = _straight_through(weight, saved[len(saved) - math.prod(shape) :].view(shape))
+    masked = straight_through(weight, saved[len(saved) - math.prod(shape) :].view(shape))
     tokens = grad.reshape(-1, grad.shape[-1])
     return (
         grad @ masked.to(grad.dtype) if for_input else None,
@@ -127,10 +129,8 @@ def _backward_shapes(
     grad: Tensor, x: Tensor | None, weight: Tensor, saved: Tensor, for_input: bool, for_bias: bool
 ) -> tuple[Tensor | None, ...]:
     rows, cols = weight.shape
-    column_major = weight.stride(0) == 1 and weight.stride(1) > 1 and weight.numel() > 0
-    of_weight = weight.new_empty(cols, rows).t() if column_major else weight.new_empty(rows, cols)
     return (
         grad.new_empty(*grad.shape[:-1], cols) if for_input else None,
-        None if x is None else of_weight,
+        None if x is None else empty_weight_gradient(weight),
         weight.new_empty(rows) if for_bias else None,
     )

@@ -3,44 +3,39 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from thinly._library import restored
 from thinly.layers import _classes, _distributed
 from thinly.layers import _semi_sparse_product as product
-from thinly.layers._modes import as_computed, compute_dtype, is_plain_eager
+from thinly.layers._modes import as_computed, is_plain_eager, needs_torch_operations
+from thinly.layers._semi_sparse_base import LinearWithRecipe, WithRecipe
 from thinly.layers.base import (
-    Layer,
     SharedWeights,
     is_conv1d,
-    parameter_bytes,
     weight_and_bias,
 )
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
 from thinly.ops._two_four_native import ALGORITHMS
-from thinly.recipe import Recipe, resolve_recipe
-from thinly.records import LayerReport
+from thinly.recipe import Recipe
+from thinly.recipes._harness import run
+from thinly.recipes._sparse_weights import SPARSE_WEIGHTS
 
 
-class SemiSparseWeight(Layer):
+class SemiSparseWeight(WithRecipe):
     """The behaviour of `SemiSparseLinear`, apart from nn.Linear so that Conv1D can share it."""
 
-    weight: Tensor
-    recipe: Recipe
-
-    _dense_class: type[nn.Module] = nn.Linear
     _stored_transposed = False
-
-    # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
-    _is_fsdp_managed_module = False
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
         if self._stored_transposed:
             weight = weight.t()
-        algorithm = ALGORITHMS.index(self.recipe.algorithm)
+        recipe = self.recipe
+        if recipe.fp8 or recipe.weight_grad != "dense":
+            return self._forward_by_recipe(input, weight, bias)
+        algorithm = ALGORITHMS.index(recipe.algorithm)
         keep_packed = not self._is_fsdp_managed_module
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
@@ -53,6 +48,13 @@ class SemiSparseWeight(Layer):
         self._check_input(input, weight)
         return product.general(x, weight, bias, algorithm, keep_packed)
 
+    def _forward_by_recipe(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._check_input(x, weight)
+        if needs_torch_operations(x):
+            self._check_transformable()
+        x = as_computed(x, weight)
+        return run(self._settings(SPARSE_WEIGHTS, x.dtype), x, weight, bias)
+
     def mask(self) -> Tensor:
         """The (out, in) bool mask that the next call will use."""
         return _bitmask.to_mask(self._choose(), self.out_features, self.in_features)
@@ -60,13 +62,7 @@ class SemiSparseWeight(Layer):
     def to_dense(self) -> nn.Linear:
         """A new nn.Linear that holds the masked weight."""
         weight = self._oriented(_distributed.whole(self.weight))
-        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        masked = _bitmask.masked(weight, self._choose())
-        dense.weight = nn.Parameter(masked, self.weight.requires_grad)
-        if self.bias is not None:
-            bias = _distributed.whole(self.bias).clone()
-            dense.bias = nn.Parameter(bias, self.bias.requires_grad)
-        return dense.train(self.training)
+        return self._dense_copy(_bitmask.masked(weight, self._choose()))
 
     def _oriented(self, matrix: Tensor) -> Tensor:
         """From the stored orientation to (out, in), or back."""
@@ -81,13 +77,13 @@ class SemiSparseWeight(Layer):
         mask = _bitmask.to_mask(bitmask, self.out_features, self.in_features)
         return _distributed.shard_like(self._oriented(~mask).contiguous(), self.weight)
 
-    def _describe(self, name: str) -> LayerReport:
-        kernel: str = "none"
-        reason: str | None = "its weight is on the meta device"
-        if not self.weight.is_meta:
-            plan = native.plans(self.weight.device, compute_dtype(self.weight))
-            kernel, reason = plan.kernel, plan.reason
-        return LayerReport(name, "2:4", 0.5, parameter_bytes(self), kernel, reason=reason)
+    def _pruned_weights(self, scale: Tensor | None) -> Tensor:
+        """W * (1 - M) * scale, laid out and sharded as the weight is."""
+        weight = self._oriented(_distributed.whole(self.weight))
+        bitmask = native.choose(weight, ALGORITHMS.index(self.recipe.algorithm))
+        pruned = self._oriented(_bitmask.masked(weight, ~bitmask))
+        pruned = pruned if scale is None else pruned * scale.to(pruned.device)
+        return _distributed.shard_like(pruned, self.weight)
 
     def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
         if "weight" not in self._parameters:
@@ -109,7 +105,7 @@ class SemiSparseWeight(Layer):
             if bitmask is not None:
                 weight.detach().masked_fill_(self._pruned(bitmask), 0)
             self.weight = weight
-            added = ["recipe", "_name"]
+            added = ["recipe", "_name", "_unfused_reason"]
             if self._stored_transposed:
                 added += ["_stored_transposed", "in_features", "out_features"]
             _classes.set_own_class(self, self._dense_class)
@@ -119,45 +115,12 @@ class SemiSparseWeight(Layer):
         return commit
 
 
-class SemiSparseLinear(SemiSparseWeight, nn.Linear):  # type: ignore[misc]
+class SemiSparseLinear(SemiSparseWeight, LinearWithRecipe):
     """`y = x (W * M)^T + b`, where the 2:4 mask M is chosen from W on each call.
 
     The output and the input gradient are sparse products with the same M. The weight gradient is
-    dense and unmasked, so a pruned weight can grow back.
+    unmasked, so a pruned weight can grow back.
     """
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        recipe: Recipe | None = None,
-    ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = resolve_recipe(self._who(), recipe)
-
-    @classmethod
-    def from_dense(cls, linear: nn.Linear, recipe: Recipe | None = None) -> "SemiSparseLinear":
-        """A new layer that shares the Parameters of `linear`."""
-        who = f"{cls.__name__}.from_dense"
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(
-                f"{who}: expected an nn.Linear, not {type(linear).__name__}; "
-                "use thinly.sparsify for whole models and for Conv1D"
-            )
-        if not isinstance(linear.weight, nn.Parameter):
-            raise ValueError(
-                f"{who}: the weight is computed from other tensors; "
-                "remove the parametrization or the pruning hook first"
-            )
-        layer = cls(linear.in_features, linear.out_features, False, "meta", recipe=recipe)
-        layer.weight, layer.bias = linear.weight, linear.bias
-        return layer.train(linear.training)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
 def make_semi_sparse(module: Any, name: str, recipe: Recipe) -> None:

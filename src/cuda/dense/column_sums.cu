@@ -125,4 +125,13 @@ void column_sums(const Context& context, const MatrixView& matrix, const Mutable
              {plan.strips, 1, plan.chunks, false}, sums);
 }
 
+void finish_sums(const Context& context, const PartialSums& partial, const MutableVectorView& sums,
+                 Workspace workspace) {
+  if (sums.data == nullptr) return;
+  column_sums(
+      context,
+      {workspace.data(), DType::kFloat32, partial.rows(), partial.cols, partial.stride(), 1}, sums,
+      workspace.subspan(partial.bytes()));
+}
+
 }  // namespace thinly::cuda

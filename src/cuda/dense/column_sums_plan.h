@@ -36,4 +36,22 @@ struct ColumnSumsPlan {
   }
 };
 
+/// For a kernel that sums columns on the side: it leaves one row of fp32 sums for every 128 tokens
+/// at the start of the workspace, and `finish_sums` adds those up.
+struct PartialSums {
+  static constexpr int kTokens = 128;
+
+  Backend backend;
+  int64_t tokens;
+  int64_t cols;
+
+  THINLY_INLINE constexpr int64_t rows() const { return ceil_div(tokens, kTokens); }
+  THINLY_INLINE constexpr int64_t stride() const { return round_up(cols, 128); }
+  constexpr int64_t bytes() const { return rows() * stride() * int64_t{sizeof(float)}; }
+
+  constexpr int64_t workspace_bytes() const {
+    return bytes() + ColumnSumsPlan::of(backend, rows(), cols).workspace_bytes();
+  }
+};
+
 }  // namespace thinly::cuda

@@ -2,10 +2,15 @@
 #pragma once
 
 #include "core/dense_kernels.h"
+#include "cuda/dense/column_sums_plan.h"
 
 namespace thinly::cuda {
 
 void column_sums(const Context& context, const MatrixView& matrix, const MutableVectorView& sums,
+                 Workspace workspace);
+
+/// Does nothing if `sums` is absent.
+void finish_sums(const Context& context, const PartialSums& partial, const MutableVectorView& sums,
                  Workspace workspace);
 
 /// Copies a 16-bit matrix between any two layouts.

@@ -11,6 +11,7 @@ namespace thinly::cuda {
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kGroupThreads = 128;
+inline constexpr int kGroupWarps = kGroupThreads / kWarpThreads;
 inline constexpr int kConsumers = 2;
 
 class Barrier {
@@ -25,6 +26,12 @@ class Barrier {
   }
 
   __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&word_); }
+
+  /// One arrival that stands for the accesses of all the warp's threads.
+  __device__ __forceinline__ void arrive_for_warp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpThreads == 0) arrive();
+  }
 
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &word_,

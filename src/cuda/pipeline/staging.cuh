@@ -32,7 +32,7 @@ struct Staging {
 
   /// Called by the whole warpgroup. `bias` is for this thread's two features, eight apart.
   template <class T, bool kRowMajor>
-  __device__ __forceinline__ void write(int slab, const float (&sums)[kTokens / 2],
+  __device__ __forceinline__ void write(int slab, const float (&sums)[kTokens / 2], float scale,
                                         const float (&bias)[2]) const {
     const int warp = threadIdx.x % kGroupThreads / kWarpThreads;
     const int lane = threadIdx.x % kWarpThreads;
@@ -41,11 +41,13 @@ struct Staging {
     const int later_tokens = lane / 16;
 #pragma unroll
     for (int token = 0; token < kTokens; token += 16) {
-      const float* d = sums + token / 2;
-      const uint32_t matrices[4] = {ptx::pack_pair<T>(d[0] + bias[0], d[1] + bias[0]),
-                                    ptx::pack_pair<T>(d[2] + bias[1], d[3] + bias[1]),
-                                    ptx::pack_pair<T>(d[4] + bias[0], d[5] + bias[0]),
-                                    ptx::pack_pair<T>(d[6] + bias[1], d[7] + bias[1])};
+      uint32_t matrices[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = sums + token / 2 + 2 * i;
+        matrices[i] =
+            ptx::pack_pair<T>(pair[0] * scale + bias[i % 2], pair[1] * scale + bias[i % 2]);
+      }
       const int first = token % kPieceTokens;
       const int row =
           line + (kRowMajor ? first + 8 * later_tokens : 16 * warp + 8 * lower_features);

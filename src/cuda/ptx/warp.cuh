@@ -37,6 +37,27 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float unpack_pair(uint32_t pair, int which) {
+  return widen(T{static_cast<uint16_t>(pair >> (16 * which))});
+}
+
+/// The sum over the four lanes that are a multiple of eight apart.
+__device__ __forceinline__ float sum_every_eighth_lane(float value) {
+  value += __shfl_xor_sync(~0U, value, 8);
+  return value + __shfl_xor_sync(~0U, value, 16);
+}
+
+/// A barrier among some of the block's threads. Number 0 is __syncthreads.
+template <int kNumber, int kThreads>
+__device__ __forceinline__ void sync_group() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix
 /// l / 8.
 template <bool kTransposed>

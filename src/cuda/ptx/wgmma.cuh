@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/warp.cuh"
+#include "formats/fp8_layout.h"
 
 namespace thinly::cuda::ptx {
 
@@ -87,7 +88,7 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
         "%" #a_ ", %" #b_ ", %" #meta ", %" #selector ", add, 1, 1%" #tail ";}" \
         : THINLY_SUMS_##count \
         : "n"(2 * count), "C"(SparseTypes<T>::kText), "l"(a.bits), "l"(b.bits), "r"(metadata), \
-          "n"(kSelector), "r"(static_cast<int>(accumulate)), "C"(Transposes<kTransposedB>::kText))
+          "n"(kSelector), "r"(static_cast<int>(accumulate)), "C"(Transposes<T, kTransposedB>::kText))
 // clang-format on
 
 template <class T>
@@ -99,13 +100,23 @@ struct SparseTypes<Half> {
   static constexpr char kText[] = "k32.f32.f16.f16";
 };
 
-template <bool kTransposedB>
+template <>
+struct SparseTypes<fp8::E4m3> {
+  static constexpr char kText[] = "k64.f32.e4m3.e4m3";
+};
+
+/// Only 16-bit operands say whether they are transposed.
+template <class T, bool kTransposedB>
 struct Transposes {
   static constexpr char kText[] = {',', '0', ',', kTransposedB ? '1' : '0', '\0'};
 };
+template <>
+struct Transposes<fp8::E4m3, false> {
+  static constexpr char kText[] = " ";
+};
 
-/// d (+)= a b, for a 2:4 `a` of 64 x 32 and a dense `b` of 32 x 2 kCount. kSelector picks the two
-/// threads of each four whose `metadata` is read.
+/// d (+)= a b, for a 2:4 `a` of 64 rows and a dense `b` of 2 kCount columns, over 64 bytes of b's
+/// depth. In 16 bits, kSelector picks the two threads of each four whose `metadata` is read.
 template <class T, int kSelector, bool kTransposedB, int kCount>
 __device__ __forceinline__ void sparse_wgmma(float (&d)[kCount], Descriptor a, Descriptor b,
                                              uint32_t metadata, bool accumulate) {

@@ -1,11 +1,38 @@
+// The boundary between the Hopper kernels and their host code. Each instance of the two function
+// templates has a translation unit of its own.
 #pragma once
 
-#include "core/two_four_kernels.h"
+#include <cuda.h>
+
+#include "cuda/two_four/hopper_plan.h"
+#include "thinly/fused.h"
 
 namespace thinly::cuda::two_four::hopper {
 
-/// Runs the kernel on an x and a y that the TMA can address. Each T has its own translation unit.
-template <class T>
-void launch_product(const Context& context, const thinly::two_four::LinearCall& call);
+/// What the main loop reads.
+struct Operands {
+  CUtensorMap x;
+  const std::byte* values;
+  const std::byte* metadata;
+  const float* x_scale;  ///< The scales are for FP8 alone.
+  const float* w_scale;
+  VectorView bias;
+  Schedule schedule;
+  int slabs;
+  int steps;
+};
+
+/// `y` must be row-major or column-major.
+template <class T, bool kFp8>
+void launch_product(const Context& context, const Operands& operands, int tile, bool x_row_major,
+                    const MutableMatrixView& y);
+
+/// `partial_sums` has a PartialSums buffer for each output whose sums are wanted.
+template <class T, bool kFp8>
+void launch_fused(const Context& context, const Operands& operands, const fused::Epilogue& epilogue,
+                  const std::array<float*, 2>& partial_sums);
+
+/// The blocks to launch.
+int persistent_blocks(const Schedule& schedule);
 
 }  // namespace thinly::cuda::two_four::hopper

@@ -11,7 +11,7 @@ namespace {
 constexpr int kBandRows = 4096;
 
 /// An estimate in cycles, fitted to an H200.
-double cost(const Target& target, const Problem& problem, int setting) {
+double cost(const Target& target, const Problem& problem, int setting, bool fp8) {
   const Tile tile = kTiles.at(tile_index(setting));
   const Schedule schedule = schedule_of(problem, setting);
   const int clusters = target.multiprocessors / schedule.cluster();
@@ -23,7 +23,8 @@ double cost(const Target& target, const Problem& problem, int setting) {
   const double w_bytes = tile.rows() * (schedule.sharing == Sharing::kWeights ? 36.0 : 72.0);
   const double step = mma + (x_bytes + w_bytes) / 200;
   const double epilogue = (tile.rows() + 100) * tile.tokens / 20.0;
-  const auto steps = static_cast<double>(ceil_div(problem.in_features, kRecordSide));
+  const auto steps =
+      static_cast<double>(ceil_div(problem.in_features, fp8 ? 2 * kRecordSide : kRecordSide));
 
   // The card runs at its power limit, so what idle blocks save in the last wave partly comes back.
   const double waves = 0.6 * ceil_div(schedule.jobs(), clusters) + 0.4 * schedule.jobs() / clusters;
@@ -47,12 +48,17 @@ Schedule schedule_of(const Problem& problem, int setting) {
   return Schedule::of(rows, columns, kBandRows / tile.rows(), sharing_of(setting));
 }
 
-int best_setting(const Target& target, const Problem& problem) {
+int fused_setting(const Problem& problem) {
+  const bool pairs_up = ceil_div(problem.out_features, kTiles[kFusedTile].rows()) % 2 == 0;
+  return kFusedTile * kSharings + static_cast<int>(pairs_up ? Sharing::kX : Sharing::kWeights);
+}
+
+int best_setting(const Target& target, const Problem& problem, bool fp8) {
   int best = 0;
   double lowest = std::numeric_limits<double>::infinity();
   for (int setting = 0; setting < kSettingCount; ++setting) {
     if (!supports(problem, setting)) continue;
-    const double estimate = cost(target, problem, setting);
+    const double estimate = cost(target, problem, setting, fp8);
     if (estimate < lowest) {
       best = setting;
       lowest = estimate;

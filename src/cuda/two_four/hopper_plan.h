@@ -36,7 +36,12 @@ constexpr Sharing sharing_of(int setting) { return static_cast<Sharing>(setting 
 
 bool supports(const Problem& problem, int setting);
 Schedule schedule_of(const Problem& problem, int setting);
-int best_setting(const Target& target, const Problem& problem);
+int best_setting(const Target& target, const Problem& problem, bool fp8 = false);
+
+/// The fused kernel has one tile, which leaves registers and shared memory for its epilogue.
+inline constexpr int kFusedTile = 2;
+int fused_setting(const Problem& problem);
+
 std::string describe(int setting);
 
 /// The TMA needs 16-byte alignment. An x or y without it goes through a row-major copy.

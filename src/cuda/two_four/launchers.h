@@ -10,8 +10,31 @@ using namespace thinly::two_four;
 void tile(const Context& context, const TileCall& call);
 void unpack(const Context& context, const Packed& packed, const MutableMatrixView& dense);
 void linear(const Context& context, const LinearCall& call);
+void sample(const Context& context, const SampleCall& call);
+void fused_linear(const Context& context, const LinearCall& call, const fused::Epilogue& epilogue);
 
-inline constexpr thinly::two_four::Kernels kTable = {
-    .tile = tile, .unpack = unpack, .linear = linear};
+void find_maxima(const Context& context, const VectorView& elements, float* maxima);
+void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+              const fp8::Outputs& outputs, Workspace workspace);
+void quantise_packed(const Context& context, const Packed& from, const float* maxima,
+                     const fp8::Packed& to);
+void fp8_linear(const Context& context, const Plan& plan, const fp8::Matrix& x,
+                const fp8::Packed& w, const VectorView& bias, const MutableMatrixView& y,
+                Workspace workspace);
+void fp8_fused_linear(const Context& context, const fp8::Matrix& x, const fp8::Packed& w,
+                      const VectorView& bias, const fused::Epilogue& epilogue, Workspace workspace);
+
+inline constexpr fp8::Kernels kFp8Table = {.find_maxima = find_maxima,
+                                           .quantise = quantise,
+                                           .quantise_packed = quantise_packed,
+                                           .linear = fp8_linear,
+                                           .fused_linear = fp8_fused_linear};
+
+inline constexpr thinly::two_four::Kernels kTable = {.tile = tile,
+                                                     .unpack = unpack,
+                                                     .linear = linear,
+                                                     .sample = sample,
+                                                     .fused_linear = fused_linear,
+                                                     .fp8 = &kFp8Table};
 
 }  // namespace thinly::cuda::two_four

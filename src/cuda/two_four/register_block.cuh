@@ -154,6 +154,13 @@ struct RegisterBlock {
     }
   }
 
+  __device__ __forceinline__ void drop_two_columns() {
+    constexpr int kWords = kRowWords / 4;
+    for_each_word([&](int r, int w) {
+      if (w + kWords < kRowWords) words[r][w] = words[r][w + kWords];
+    });
+  }
+
   template <class Body>
   __device__ __forceinline__ static void for_each_word(const Body& body) {
 #pragma unroll
@@ -167,5 +174,16 @@ struct RegisterBlock {
     });
   }
 };
+
+/// The block at (row, col), by the fastest way that the matrix allows.
+template <class T>
+__device__ __forceinline__ RegisterBlock<T> load(const MatrixView& matrix, Storage storage, int row,
+                                                 int col, BlockMask present) {
+  if (~present != 0 || storage == Storage::kOther) {
+    return RegisterBlock<T>::gather(matrix, row, col, present);
+  }
+  if (storage == Storage::kRowMajor) return RegisterBlock<T>::load_rows(matrix, row, col);
+  return RegisterBlock<T>::load_rows(matrix.t(), col, row).transposed();
+}
 
 }  // namespace thinly::cuda::two_four

@@ -7,8 +7,8 @@
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
 #include "cuda/two_four/register_block.cuh"
+#include "cuda/two_four/staged_record.cuh"
 #include "formats/tile_rule.h"
-#include "formats/two_four_layout.h"
 
 namespace thinly::cuda::two_four {
 namespace {
@@ -25,56 +25,14 @@ struct Arguments {
   int steps;
 };
 
-/// A record in shared memory. Gaps spread threads that are 128 or 512 bytes apart over the banks.
 template <class T>
-struct StagedRecord {
-  static constexpr int kValueBytes = kRecordValues * sizeof(T);
-
-  __host__ __device__ static constexpr int spread(int offset) {
-    return offset + (offset / 128 + offset / 512) * 16;
-  }
-
-  alignas(16) uint8_t values[spread(kValueBytes) + 64];
-  alignas(16) uint8_t metadata[spread(kRecordMetadataBytes)];
-
-  __device__ __forceinline__ void put(int row, int col, const RegisterBlock<T>& block,
-                                      BlockMask mask) {
-    using Kept = typename RegisterBlock<T>::Kept;
-    const BlockMask positions = metadata_of(mask);
-    uint8_t* first_values = values + spread(value_index(row, col) * sizeof(T));
-    uint8_t* first_byte = metadata + spread(metadata_index(row, col));
+__device__ __forceinline__ void put(StagedRecord<T>& record, int row, int col,
+                                    const RegisterBlock<T>& block, BlockMask mask) {
+  const BlockMask positions = metadata_of(mask);
 #pragma unroll
-    for (int r = 0; r < kBlock; ++r) {
-      *reinterpret_cast<Kept*>(first_values + spread(value_index(r, 0) * sizeof(T))) =
-          block.kept(r, positions);
-      first_byte[metadata_index(r, 0)] = static_cast<uint8_t>(positions >> (8 * r));
-    }
+  for (int r = 0; r < kBlock; ++r) {
+    record.put(row, col, r, block.kept(r, positions), positions >> (8 * r));
   }
-
-  __device__ __forceinline__ void write(const MutablePacked& packed, int64_t record) const {
-    const int first = threadIdx.x * 16;
-    auto* to_values = static_cast<uint8_t*>(packed.values) + record * kValueBytes + first;
-#pragma unroll
-    for (int offset = 0; offset < kValueBytes; offset += kThreads * 16) {
-      *reinterpret_cast<uint4*>(to_values + offset) =
-          *reinterpret_cast<const uint4*>(values + spread(first) + spread(offset));
-    }
-    const int word = threadIdx.x * 4;
-    auto* to_metadata = static_cast<uint8_t*>(packed.metadata) + record * kRecordMetadataBytes;
-    *reinterpret_cast<uint32_t*>(to_metadata + word) =
-        *reinterpret_cast<const uint32_t*>(metadata + spread(word));
-  }
-};
-static_assert(kThreads * 4 == kRecordMetadataBytes);
-
-template <class T>
-__device__ __forceinline__ RegisterBlock<T> load(const MatrixView& matrix, Storage storage, int row,
-                                                 int col, BlockMask present) {
-  if (~present != 0 || storage == Storage::kOther) {
-    return RegisterBlock<T>::gather(matrix, row, col, present);
-  }
-  if (storage == Storage::kRowMajor) return RegisterBlock<T>::load_rows(matrix, row, col);
-  return RegisterBlock<T>::load_rows(matrix.t(), col, row).transposed();
 }
 
 template <class T>
@@ -127,10 +85,11 @@ __global__ __launch_bounds__(kThreads, sizeof(Source) == 2 ? 5 : 3) void tile_ke
   // Pack. Masking first makes the spare slots zero.
   const RegisterBlock<T> block = source.template converted<T>().masked(mask);
   if (outputs.packed.values != nullptr) {
-    staged[left / kRecordSide].put(top, left % kRecordSide, block, mask);
+    put(staged[left / kRecordSide], top, left % kRecordSide, block, mask);
   }
   if (outputs.packed_t.values != nullptr) {
-    staged_t[left / kRecordSide].put(left % kRecordSide, top, block.transposed(), transposed(mask));
+    put(staged_t[left / kRecordSide], left % kRecordSide, top, block.transposed(),
+        transposed(mask));
   }
   if (outputs.dense.data != nullptr) store(block, outputs.dense, args.dense, row, col, present);
   __syncthreads();
@@ -141,10 +100,12 @@ __global__ __launch_bounds__(kThreads, sizeof(Source) == 2 ? 5 : 3) void tile_ke
     const int step = first_step + i;
     if (step == args.steps) break;
     if (outputs.packed.values != nullptr) {
-      staged[i].write(outputs.packed, Layout{args.slabs, args.steps}.record(slab, step));
+      staged[i].template write<kThreads>(outputs.packed,
+                                         Layout{args.slabs, args.steps}.record(slab, step));
     }
     if (outputs.packed_t.values != nullptr) {
-      staged_t[i].write(outputs.packed_t, Layout{args.steps, args.slabs}.record(step, slab));
+      staged_t[i].template write<kThreads>(outputs.packed_t,
+                                           Layout{args.steps, args.slabs}.record(step, slab));
     }
   }
 }

@@ -9,7 +9,11 @@ from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.passes import Passes
 from thinly.bench.timer import Timer
 
-_TOKENS, _WIDTH, _HIDDEN = 44160, 1024, 4096
+VIT_SHAPE = (44160, 1024, 1024)
+
+
+def vit_mlp() -> nn.Sequential:
+    return nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
 
 
 def run(timer: Timer) -> Iterator[Case]:
@@ -18,8 +22,7 @@ def run(timer: Timer) -> Iterator[Case]:
         ("bf16", torch.bfloat16, None),
         ("fp32 under bf16 autocast", torch.float32, torch.bfloat16),
     ):
-        dense = nn.Sequential(nn.Linear(_WIDTH, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _WIDTH))
-        dense.to(timer.device, dtype)
-        passes = Passes.random(next(dense.parameters()), (_TOKENS, _WIDTH, _WIDTH), autocast)
+        dense = vit_mlp().to(timer.device, dtype)
+        passes = Passes.random(next(dense.parameters()), VIT_SHAPE, autocast)
         times = passes.measure(timer, {"dense": dense, SUBJECT: passes.sparse_copy(dense)})
         yield Case(f"ViT-L, {name}", times, floor=1.15, target=1.22)

@@ -30,7 +30,7 @@ NINE_SHAPES = [
 def run(timer: Timer) -> Iterator[Case]:
     cases = [_measure(timer, shape) for shape in NINE_SHAPES]
     yield from cases
-    yield geometric_mean("geometric mean", cases, floor=1.0, target=1.07)
+    yield geometric_mean("geometric mean", cases, floor=1.08, target=1.18)
 
 
 def _measure(timer: Timer, shape: tuple[int, int, int]) -> Case:

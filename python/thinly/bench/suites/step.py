@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case
 from thinly.bench.checks import check_beside_twin
 from thinly.bench.timer import Timer, Variant
+from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
+from thinly.recipe import Recipe
 
 _BATCH, _PIXELS, _TOKENS, _WIDTH = 32, 224, 257, 1024
 
@@ -36,14 +38,22 @@ def run(timer: Timer) -> Iterator[Case]:
 
         return step
 
-    sparse = copy.deepcopy(dense)
-    sparsify(sparse)
-    check_beside_twin(SUBJECT, sparse, results, tolerance=0.05)
-    steps = {"dense": stepper(dense), SUBJECT: stepper(sparse)}
+    def converted(recipe: Recipe | None = None) -> Variant:
+        sparse = copy.deepcopy(dense)
+        sparsify(sparse)
+        if recipe is not None:
+            sparsify(sparse, recipe, include=mlp_layers, fuse=True)
+        check_beside_twin(SUBJECT, sparse, results, 0.05, recipe)
+        return stepper(sparse)
+
+    steps = {"dense": stepper(dense), SUBJECT: converted()}
     # The host's speed drifts, so the eager steps take many short turns.
     eager = replace(timer, rounds=5 * timer.rounds).measure(steps, graph=False)
     yield Case("DINOv2-L, eager", eager, floor=0.97, target=1.03)
-    yield Case("DINOv2-L, CUDA graph", timer.measure(steps), floor=1.03, target=1.06)
+    times = timer.measure(steps | {"fastest": converted(Recipe(weight_grad="mvue", fp8=True))})
+    fastest = {"dense": times["dense"], SUBJECT: times.pop("fastest")}
+    yield Case("DINOv2-L, CUDA graph", times, floor=1.03, target=1.06)
+    yield Case("the same, MLPs fused with MVUE and FP8", fastest, floor=1.15, target=1.30)
 
 
 def _model(device: torch.device) -> nn.Module:

@@ -1,0 +1,67 @@
+// The 2:4 product in FP8 (e4m3) with one scale for each matrix. Hopper only.
+//
+// A matrix is quantised in two passes over 16-bit data: one finds its maxima, and one rounds
+// x * (448 / largest). An Inf or NaN anywhere makes the scale, and so the whole product, not
+// finite.
+#pragma once
+
+#include "thinly/mvue.h"
+
+namespace thinly::fp8 {
+
+/// A pass leaves this many partial maxima of |x|, which spares it atomics and a cleared buffer.
+inline constexpr int kMaximaCount = 256;
+
+constexpr int64_t row_bytes(int64_t cols) { return (cols + 127) / 128 * 128; }
+int64_t values_bytes(int64_t rows, int64_t cols);
+int64_t metadata_bytes(int64_t rows, int64_t cols);
+
+/// Rows of `row_bytes(cols)`. An element stands for its value times `*scale`. Null `data` is
+/// absent.
+struct Matrix {
+  void* data = nullptr;
+  float* scale = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+/// A 2:4 matrix in records of 64 x 128. Null `values` is absent.
+struct Packed {
+  void* values = nullptr;
+  void* metadata = nullptr;
+  float* scale = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+/// Why the target cannot run FP8 on data of this dtype, or null.
+const char* unsupported_reason(const Target& target, DType dtype);
+
+/// `elements` must be 16-byte aligned.
+void find_maxima(const Context& context, const VectorView& elements, float* maxima);
+
+/// What one pass over a dense matrix writes. Any part may be absent.
+struct Outputs {
+  Matrix plain = {};
+  Matrix transpose = {};
+  Packed sampled_t = {};  ///< As `mvue::sample`, scaled for four times the largest: the bound.
+  mvue::Draw draw = {};
+  MutableVectorView sums = {};  ///< Of the columns before rounding. Needs `mvue::sums_workspace`.
+};
+
+void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+              const Outputs& outputs, Workspace workspace);
+
+/// Quantises a packed 16-bit matrix, given the maxima of its values.
+void quantise(const Context& context, const two_four::Packed& from, const float* maxima,
+              const Packed& to);
+
+/// The plan for `linear`. The problem's dtype is y's, and x counts as row-major.
+two_four::Plan plan(const Target& target, const two_four::Problem& problem);
+
+/// y = x w^T + bias in 16 bits, with the tensor cores' own accumulation. Any of
+/// `two_four::sparse_plans` also serves.
+void linear(const Context& context, const two_four::Plan& plan, const Matrix& x, const Packed& w,
+            const VectorView& bias, const MutableMatrixView& y, Workspace workspace);
+
+}  // namespace thinly::fp8

@@ -1,0 +1,63 @@
+"""Masked decay: pulling pruned weights towards zero, so that 2:4 masks settle."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from thinly.convert.selection import check_model
+from thinly.layers.semi_sparse import SemiSparseWeight
+
+
+def masked_decay(model: nn.Module, optimizer: Optimizer, rate: float = 2e-4) -> RemovableHandle:
+    """Adds `rate * W * (1 - M)` to the gradients of 2:4 weights, just before each optimizer step.
+
+    It acts once for each step, on the unscaled gradient, so it is right under gradient accumulation
+    and `GradScaler`. It ends with the handle's `remove()`, or for a layer when that is densified.
+    """
+    check_model("masked_decay", model)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"masked_decay: expected an Optimizer, not {type(optimizer).__name__}")
+    if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+        raise ValueError(f"masked_decay: rate is {rate!r}; use a number from 0 up, such as 2e-4")
+    # A wrapper such as accelerate's has no hooks of its own.
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    if not _layers(model, optimizer):
+        raise ValueError(
+            "masked_decay: the optimizer trains no SemiSparseLinear of this model; "
+            "call thinly.sparsify(model) first"
+        )
+
+    @torch.no_grad()
+    def add_decay() -> None:
+        # GradScaler leaves a fused optimizer to unscale the gradients itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        for layer in _layers(model, optimizer):
+            if layer.weight.grad is not None:
+                layer.weight.grad.add_(layer._pruned_weights(scale), alpha=rate)
+
+    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return add_decay()
+
+        # The gradients do not exist until the closure has run.
+        def decayed() -> Any:
+            loss = closure()
+            add_decay()
+            return loss
+
+        return args[:1], {**kwargs, "closure": decayed}
+
+    return optimizer.register_step_pre_hook(before_step)
+
+
+def _layers(model: nn.Module, optimizer: Optimizer) -> list[SemiSparseWeight]:
+    """One layer for each 2:4 weight that the optimizer trains."""
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    by_weight = {id(m.weight): m for m in model.modules() if isinstance(m, SemiSparseWeight)}
+    return [layer for key, layer in by_weight.items() if key in trained]

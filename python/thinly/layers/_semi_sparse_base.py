@@ -1,0 +1,102 @@
+"""What the two semi-sparse layers share: a dense weight and a recipe."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from thinly._library import DTYPES
+from thinly.layers import _distributed
+from thinly.layers._modes import compute_dtype
+from thinly.layers.base import Layer, parameter_bytes
+from thinly.ops._two_four_native import ALGORITHMS, plans
+from thinly.recipe import Recipe, resolve_recipe
+from thinly.recipes._harness import Settings
+from thinly.recipes._steps import fp8_obstacle
+from thinly.records import LayerReport
+
+Built = TypeVar("Built", bound="LinearWithRecipe")
+
+
+class WithRecipe(Layer):
+    weight: Tensor
+    recipe: Recipe
+
+    _dense_class: type[nn.Module] = nn.Linear
+
+    # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
+    _is_fsdp_managed_module = False
+
+    def _settings(self, arrangement: int, dtype: torch.dtype, activation: int = 0) -> Settings:
+        recipe = self.recipe
+        return Settings(
+            arrangement,
+            DTYPES.index(dtype),
+            ALGORITHMS.index(recipe.algorithm),
+            int(recipe.weight_grad == "mvue"),
+            int(recipe.fp8),
+            int(not self._is_fsdp_managed_module),
+            activation,
+        )
+
+    def _check_transformable(self) -> None:
+        if self.recipe.fp8 or self.recipe.weight_grad != "dense":
+            raise ValueError(
+                f"{self._who()}: MVUE and FP8 work neither under torch.func or forward-mode "
+                "differentiation, nor on nested or sparse inputs; use the default recipe there"
+            )
+
+    def _describe(self, name: str) -> LayerReport:
+        record = LayerReport(name, "2:4", 0.5, parameter_bytes(self), "none")
+        device, dtype = self.weight.device, compute_dtype(self.weight)
+        if self.weight.is_meta:
+            return replace(record, reason="its weight is on the meta device")
+        emulated = self.recipe.fp8 and fp8_obstacle(device, dtype)
+        plan = plans(device, torch.float32 if emulated else dtype)
+        reason = f"FP8 is emulated, since {emulated}" if emulated else plan.reason
+        return replace(record, kernel=plan.kernel, reason=reason)
+
+    def _dense_copy(self, weight: Tensor) -> nn.Linear:
+        """A new nn.Linear with this (out, in) weight and a copy of the bias."""
+        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        dense.weight = nn.Parameter(weight, self.weight.requires_grad)
+        if self.bias is not None:
+            bias = _distributed.whole(self.bias).clone()
+            dense.bias = nn.Parameter(bias, self.bias.requires_grad)
+        return dense.train(self.training)
+
+
+class LinearWithRecipe(WithRecipe, nn.Linear):  # type: ignore[misc]
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        recipe: Recipe | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = resolve_recipe(self._who(), recipe)
+
+    @classmethod
+    def from_dense(cls: type[Built], linear: nn.Linear, recipe: Recipe | None = None) -> Built:
+        """A new layer that shares the Parameters of `linear`."""
+        who = f"{cls.__name__}.from_dense"
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(
+                f"{who}: expected an nn.Linear, not {type(linear).__name__}; "
+                "use thinly.sparsify for whole models and for Conv1D"
+            )
+        if not isinstance(linear.weight, nn.Parameter):
+            raise ValueError(
+                f"{who}: the weight is computed from other tensors; "
+                "remove the parametrization or the pruning hook first"
+            )
+        layer = cls(linear.in_features, linear.out_features, False, "meta", recipe=recipe)
+        layer.weight, layer.bias = linear.weight, linear.bias
+        return layer.train(linear.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -1,0 +1,1 @@
+"""MVUE, FP8 and fused MLPs, as arrangements of the library's steps."""

@@ -1,0 +1,133 @@
+"""Runs an arrangement of steps under autograd, in eager mode and under the compilers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinly._library import DTYPES
+from thinly.layers._modes import bare_apply
+from thinly.recipes._arithmetic import Exact, arithmetic
+from thinly.recipes._steps import Part
+
+# A matrix of (tokens, in), then a weight and a bias for each of up to three layers.
+_INPUTS = 7
+
+
+class Settings(NamedTuple):
+    """What an arrangement depends on, as the integers that an operator can take."""
+
+    arrangement: int
+    dtype: int
+    algorithm: int
+    mvue: int
+    fp8: int
+    keep_packed: int
+    activation: int = 0
+    needed: int = 0  # A bit for each input whose gradient may be asked for.
+
+    def needs(self, index: int) -> bool:
+        return bool(self.needed >> index & 1)
+
+    def arithmetic(self, device: torch.device) -> Exact:
+        return arithmetic(device, DTYPES[self.dtype], self.fp8)
+
+
+class Arrangement(NamedTuple):
+    """Forward pushes onto a stack what backward pops, so each tensor is freed after its last use.
+
+    Backward is handed the first input only if `keeps_input` says so.
+    """
+
+    forward: Callable[[Settings, Sequence[Any], list[Tensor]], Tensor]
+    backward: Callable[[Settings, Sequence[Any], list[Tensor], Tensor], list[Part]]
+    keeps_input: Callable[[Settings, torch.device], bool]
+
+
+_ARRANGEMENTS: list[Arrangement] = []
+
+
+def register(arrangement: Arrangement) -> int:
+    _ARRANGEMENTS.append(arrangement)
+    return len(_ARRANGEMENTS) - 1
+
+
+def run(settings: Settings, x: Tensor, *parameters: Part) -> Tensor:
+    """Applies an arrangement to the last dimension of x."""
+    inputs = [x.flatten(0, -2) if x.dim() > 1 else x[None], *parameters]
+    inputs += [None] * (_INPUTS - len(inputs))
+    needed = 0
+    for index, tensor in enumerate(inputs):
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            needed += 1 << index
+    numbers = [*settings[:-1], needed]
+    if torch.compiler.is_compiling():
+        y = _traceable(*inputs, numbers)[0]
+    else:
+        y = _apply(*inputs, numbers) if needed else _forward(inputs, numbers)[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _forward(inputs: Sequence[Any], numbers: Sequence[int]) -> list[Tensor]:
+    settings, stack = Settings(*numbers), list[Tensor]()
+    return [_ARRANGEMENTS[settings.arrangement].forward(settings, inputs, stack), *stack]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    x, *parameters, numbers = inputs
+    ctx.settings = settings = Settings(*numbers)
+    keeps_input = _ARRANGEMENTS[settings.arrangement].keeps_input(settings, x.device)
+    ctx.save_for_backward(x if keeps_input else None, *parameters, *output[1:])
+
+
+def _backward(
+    ctx: Any, grad: Tensor, release: Callable[[], None] = lambda: None
+) -> tuple[Part, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "thinly has no second derivative through a fused MLP, SemiSparseActivationLinear, MVUE "
+            "or FP8; use SemiSparseLinear with the default recipe and fuse=False"
+        )
+    stack = list(ctx.saved_tensors)
+    inputs, stack[:_INPUTS] = stack[:_INPUTS], []
+    release()
+    backward = _ARRANGEMENTS[ctx.settings.arrangement].backward
+    gradients = backward(ctx.settings, inputs, stack, grad.contiguous())
+    return *gradients, *[None] * (_INPUTS + 1 - len(gradients))
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(inputs[:-1], inputs[-1])
+        _save(ctx, inputs, output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Part, ...]:  # type: ignore[override]
+        # Unless the graph is retained, the stack then holds the only references.
+        return _backward(ctx, grad, ctx.maybe_clear_saved_tensors)
+
+
+_apply = bare_apply(_Eager)
+
+
+def _listed(
+    x: Tensor, w0: Tensor, b0: Part, w1: Part, b1: Part, w2: Part, b2: Part, numbers: list[int]
+) -> list[Tensor]:
+    return _forward([x, w0, b0, w1, b1, w2, b2], numbers)
+
+
+def _save_traced(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    _save(ctx, inputs, output)
+
+
+# torch.export would drop a Function's backward. Every step knows its shapes, so the same code
+# serves as the operator's fake.
+_traceable = torch.library.custom_op("thinly::arranged", _listed, mutates_args=())
+_traceable.register_fake(_listed)
+_traceable.register_autograd(
+    lambda ctx, grads: _backward(ctx, grads[0]), setup_context=_save_traced
+)

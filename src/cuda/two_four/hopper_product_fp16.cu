@@ -1,0 +1,8 @@
+#include "cuda/two_four/hopper_product.cuh"
+
+namespace thinly::cuda::two_four::hopper {
+
+template void launch_product<Half, false>(const Context&, const Operands&, int, bool,
+                                          const MutableMatrixView&);
+
+}  // namespace thinly::cuda::two_four::hopper

@@ -1,0 +1,18 @@
+#include "cuda/two_four/prepare.cuh"
+
+namespace thinly::cuda::two_four {
+
+void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+              const fp8::Outputs& outputs, Workspace workspace) {
+  visit(matrix.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      if (outputs.sampled_t.values != nullptr) {
+        prepare<T, true, true>(context, {matrix, maxima, outputs}, workspace);
+      } else {
+        prepare<T, true, false>(context, {matrix, maxima, outputs}, workspace);
+      }
+    }
+  });
+}
+
+}  // namespace thinly::cuda::two_four

@@ -1,0 +1,187 @@
+// One pass that readies an input or a gradient for the products that read it: its FP8 form and that
+// form's transpose, its MVUE sample, and its column sums, each if wanted.
+//
+// A block covers 128 tokens by 128 features, and a thread 8 by 8 of those in registers. A warp is 4
+// threads down by 8 across, so that the FP8 forms go straight out in whole sectors either way. The
+// sample and the sums pass through shared memory, behind one barrier.
+#pragma once
+
+#include "cuda/backend.h"
+#include "cuda/dense/launchers.h"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/runtime.h"
+#include "cuda/two_four/launchers.h"
+#include "cuda/two_four/maxima.cuh"
+#include "cuda/two_four/register_block.cuh"
+#include "cuda/two_four/staged_record.cuh"
+#include "formats/mvue_rule.h"
+
+namespace thinly::cuda::two_four {
+
+inline constexpr int kPrepareSide = PartialSums::kTokens;
+inline constexpr int kPrepareThreads = 256;
+
+struct PrepareArguments {
+  MatrixView matrix;
+  const float* maxima;   ///< For FP8.
+  fp8::Outputs outputs;  ///< Outside FP8, `sampled_t` holds the matrix's own type and no scale.
+  Storage storage = Storage::kOther;
+  float* partial_sums = nullptr;
+};
+
+/// `rounded` is the block at (token, feature), four elements to a word.
+__device__ __forceinline__ void write_fp8(const uint32_t (&rounded)[kBlock][2],
+                                          const Scaling& scaling, const fp8::Outputs& outputs,
+                                          int token, int feature) {
+  const auto write = [&](const fp8::Matrix& to, int row, int col, const auto& word) {
+    if (to.data == nullptr) return;
+    scaling.publish(to.scale);
+    const int64_t stride = fp8::row_bytes(to.cols);
+    const int rows = static_cast<int>(to.rows) - row;
+    auto* first = static_cast<uint8_t*>(to.data) + row * stride + col;
+#pragma unroll
+    for (int r = 0; r < kBlock; ++r) {
+      if (r < rows) *reinterpret_cast<uint2*>(first + r * stride) = {word(r, 0), word(r, 1)};
+    }
+  };
+  write(outputs.plain, token, feature, [&](int r, int half) { return rounded[r][half]; });
+  write(outputs.transpose, feature, token, [&](int c, int half) {
+    // Two rounds of byte shuffles transpose 4x4 bytes, and neighbouring columns share the first.
+    const auto mixed = [&](int r) {
+      return __byte_perm(rounded[r][c / 4], rounded[r + 1][c / 4], c % 4 < 2 ? 0x5140 : 0x7362);
+    };
+    return __byte_perm(mixed(4 * half), mixed(4 * half + 2), c % 2 == 0 ? 0x5410 : 0x7632);
+  });
+}
+
+/// Stages the sample of column `c` of `block`, as row `r` of the 8x8 block at (row, col).
+template <class T, class Kept>
+__device__ __forceinline__ void stage_column(const RegisterBlock<T>& block, int c,
+                                             const uint32_t* random, const Scaling& scaling,
+                                             StagedRecord<Kept>& record, int row, int col, int r) {
+  const auto group = [&](int g) {
+    const auto element = [&](int e) { return widen(block(4 * g + e, c)); };
+    return mvue::sample_group<float>({element(0), element(1), element(2), element(3)}, random[g]);
+  };
+  const auto [early, early_positions] = group(0);
+  const auto [late, late_positions] = group(1);
+  const uint32_t positions = early_positions + 16 * late_positions;
+  if constexpr (sizeof(Kept) == 1) {
+    record.put(row, col, r, scaling.round(early[0], early[1], late[0], late[1]), positions);
+  } else if constexpr (sizeof(Kept) == 2) {
+    const uint2 four = {ptx::pack_pair<T>(early[0], early[1]), ptx::pack_pair<T>(late[0], late[1])};
+    record.put(row, col, r, four, positions);
+  } else {
+    record.put(row, col, r, float4{early[0], early[1], late[0], late[1]}, positions);
+  }
+}
+
+template <class T, class Kept>
+__device__ __forceinline__ void stage_sample(RegisterBlock<T> block, const mvue::Draw& draw,
+                                             const Scaling& scaling, int token, int feature,
+                                             StagedRecord<Kept>& record) {
+  const int64_t seed = *draw.seed;
+  // Unrolled, the sixteen draws would interleave and run out of registers.
+#pragma unroll 1
+  for (unsigned first = 0; first < kBlock; first += 2, block.drop_two_columns()) {
+    const auto random = mvue::random_words(seed, draw.stream, token, feature + first);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      stage_column(block, c, random.words + 2 * c, scaling, record, feature % kRecordSide,
+                   token % StagedRecord<Kept>::kCols, (first + c) % kBlock);
+    }
+  }
+}
+
+template <class T, bool kFp8, bool kSamples>
+__global__ __launch_bounds__(
+    kPrepareThreads, sizeof(T) == 2
+                         ? 3 - kSamples
+                         : 1) void prepare_kernel(const __grid_constant__ PrepareArguments args) {
+  using Record = StagedRecord<std::conditional_t<kFp8, fp8::E4m3, T>>;
+  constexpr int kSlabs = kPrepareSide / kRecordSide;
+  constexpr int kSteps = kPrepareSide / Record::kCols;
+  __shared__ Record records[kSamples ? kSlabs : 1][kSteps];
+  __shared__ float sums[4][kPrepareSide];
+
+  const MatrixView& matrix = args.matrix;
+  const auto across = static_cast<unsigned>(ceil_div(matrix.cols, kPrepareSide));
+  const unsigned block_row = blockIdx.x / across;
+  const unsigned block_col = blockIdx.x % across;
+  const unsigned warp = threadIdx.x / 32;
+  const unsigned top = kBlock * (warp / 2 * 4 + threadIdx.x / 8 % 4);
+  const unsigned left = kBlock * (warp % 2 * 8 + threadIdx.x % 8);
+  const int token = block_row * kPrepareSide + top;
+  const int feature = block_col * kPrepareSide + left;
+  __builtin_assume(token >= 0 && feature >= 0);
+  const BlockMask present =
+      inside(static_cast<int>(matrix.rows) - token, static_cast<int>(matrix.cols) - feature);
+  ptx::wait_for_previous_kernel();
+
+  const auto block = load<T>(matrix, args.storage, token, feature, present);
+  Scaling scaling = kFp8 ? Scaling::of(args.maxima) : Scaling{};
+
+  // Summing and rounding share one loop, so that no widened element has to be kept.
+  float totals[kBlock] = {};
+  [[maybe_unused]] uint32_t rounded[kBlock][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kBlock; ++i) {
+    float four[4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      four[e] = widen(block(i / 2, i % 2 * 4 + e));
+      totals[i % 2 * 4 + e] += four[e];
+    }
+    if constexpr (kFp8) rounded[i / 2][i % 2] = scaling.round(four[0], four[1], four[2], four[3]);
+  }
+#pragma unroll
+  for (int c = 0; c < kBlock; ++c) {
+    const float sum = ptx::sum_every_eighth_lane(totals[c]);
+    if (threadIdx.x % 32 < 8) sums[warp / 2][left + c] = sum;
+  }
+
+  if constexpr (kFp8) {
+    write_fp8(rounded, scaling, args.outputs, token, feature);
+    // A sampled value is at most the sum of its group's four sizes.
+    scaling = scaling.with_headroom(4);
+    if constexpr (kSamples) scaling.publish(args.outputs.sampled_t.scale);
+  }
+  if constexpr (kSamples) {
+    stage_sample(block, args.outputs.draw, scaling, token, feature,
+                 records[left / kRecordSide][top / Record::kCols]);
+  }
+  __syncthreads();
+
+  if (args.partial_sums != nullptr && threadIdx.x < kPrepareSide) {
+    const int i = threadIdx.x;
+    args.partial_sums[int64_t{blockIdx.x} * kPrepareSide + i] =
+        sums[0][i] + sums[1][i] + sums[2][i] + sums[3][i];
+  }
+  if constexpr (kSamples) {
+    const Layout layout = {ceil_div(matrix.cols, kRecordSide),
+                           ceil_div(matrix.rows, Record::kCols)};
+#pragma unroll
+    for (int i = 0; i < kSlabs * kSteps; ++i) {
+      const int64_t slab = block_col * kSlabs + i / kSteps;
+      const int64_t step = block_row * kSteps + i % kSteps;
+      if (slab >= layout.slabs || step >= layout.steps) continue;
+      records[i / kSteps][i % kSteps].template write<kPrepareThreads>(args.outputs.sampled_t,
+                                                                      layout.record(slab, step));
+    }
+  }
+}
+
+template <class T, bool kFp8, bool kSamples>
+void prepare(const Context& context, PrepareArguments arguments, Workspace workspace) {
+  const MatrixView& matrix = arguments.matrix;
+  const PartialSums partial = {target_of(context.device).backend, matrix.rows, matrix.cols};
+  arguments.storage = storage_of(matrix);
+  if (arguments.outputs.sums.data != nullptr) {
+    arguments.partial_sums = reinterpret_cast<float*>(workspace.data());
+  }
+  const LaunchShape shape = {partial.rows() * ceil_div(matrix.cols, kPrepareSide), kPrepareThreads};
+  if (shape.blocks > 0) launch<prepare_kernel<T, kFp8, kSamples>>(context, shape, arguments);
+  finish_sums(context, partial, arguments.outputs.sums, workspace);
+}
+
+}  // namespace thinly::cuda::two_four

@@ -1,0 +1,53 @@
+"""fp64 versions of the recipes' arithmetic."""
+
+import torch
+import torch.nn.functional as F
+
+from reference import tile_mask
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+}
+
+
+def masked(weight):
+    return weight.detach() * tile_mask(weight)
+
+
+def through_fp8(x, largest=None):
+    """The nearest of e4m3's numbers, by its definition, with `largest` scaled to 448."""
+    largest = (x.abs().max() if largest is None else largest).float().clamp_min(1e-30)
+    scaled = (x.float() * (torch.full_like(largest, 448) / largest)).double()
+    spacing = 2.0 ** (torch.frexp(scaled).exponent.clamp_min(-5).double() - 4)
+    return (scaled / spacing).round() * spacing * largest.double() / 448
+
+
+def keep_chances(x):
+    """For groups of four along the first dimension, by summing over the ordered pairs of draws."""
+    sizes = x.double().abs().unflatten(0, (-1, 4)).unbind(1)
+    total, chances = sum(sizes), [torch.zeros_like(sizes[0]) for _ in range(4)]
+    for first in range(4):
+        for second in set(range(4)) - {first}:
+            rest = sum(sizes[k] for k in range(4) if k != first)
+            pair = sizes[first] / total * sizes[second] / rest
+            chances[first] += pair
+            chances[second] += pair
+    return torch.stack(chances, 1).flatten(0, 1)
+
+
+def relative_error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+def assert_fp8_product(actual, a, b, bias=None):
+    """As `assert_product`, for sums that the tensor cores keep to about 13 bits."""
+    exact = a @ b if bias is None else a @ b + bias.detach().double()
+    sums = 2**-11 if actual.is_cuda else 2**-20
+    number = torch.finfo(actual.dtype)
+    allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + sums * (a.abs() @ b.abs() + 1e-3)
+    wrong = ~((actual.double() - exact).abs() <= allowed)
+    assert not wrong.any(), f"{int(wrong.sum())} wrong, the first at {wrong.nonzero()[0].tolist()}"

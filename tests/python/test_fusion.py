@@ -1,0 +1,295 @@
+"""sparsify(..., fuse=True)."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import thinly
+from recipe_reference import ACTIVATIONS, relative_error
+from reference import make_masked_twin, mlp
+from test_semi_sparse_training import results
+from thinly import Recipe
+from thinly._library import DTYPES
+from thinly.recipes import _steps as steps
+from thinly.recipes._arithmetic import Epilogue, Wanted, arithmetic
+
+
+class Gated(nn.Module):
+    def __init__(self, width=16, hidden=40, out=8, activation=F.silu):
+        super().__init__()
+        self.down, self.up, self.gate = (
+            nn.Linear(*sizes) for sizes in ((hidden, out), (width, hidden), (width, hidden))
+        )
+        self.activation = activation
+
+    def forward(self, x):
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+class Custom(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.drop, self.body = (
+            nn.Linear(16, 16),
+            nn.Linear(16, 16),
+            nn.Dropout(),
+            body,
+        )
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def fused(model):
+    return [layer.fused for layer in thinly.report(model).layers]
+
+
+def reason(model):
+    return thinly.report(model).layers[0].reason
+
+
+def check_epilogue(device, dtype, fp8, name, backward, gated, shape):
+    """Each output against fp64, given the rounded product that the plain kernel gives."""
+    tokens, out_features, in_features = shape
+    if obstacle := steps.fusion_obstacle(device, dtype, out_features, in_features):
+        pytest.skip(obstacle)
+    math = arithmetic(device, dtype, fp8)
+    x, w = (torch.randn(n, in_features).to(device, dtype) for n in (tokens, out_features))
+    pre, up = (3 * torch.randn(tokens, out_features, device=device).to(dtype) for _ in range(2))
+    operands = math.forms(x, None, Wanted()).plain, math.pack(w / 4, 0, True, False).plain, w.shape
+    bias = None if backward else torch.randn(out_features, device=device)
+    epilogue = Epilogue(
+        steps.ACTIVATIONS.index(name),
+        backward,
+        pre if backward or gated else None,
+        up if backward and gated else None,
+        sums_dtype=DTYPES.index(torch.float32) if backward else -1,
+    )
+    found = math.multiply_fused(*operands, bias, epilogue)
+
+    s = math.multiply(*operands, bias).double()
+    argument = (pre if backward or gated else s).double().requires_grad_()
+    value = ACTIVATIONS[name](argument)
+    (slope,), value = torch.autograd.grad(value.sum(), argument), value.detach()
+    expected = [s, s * value if gated else value]
+    if backward:
+        expected = [s * up * slope, s * value] if gated else [s * slope]
+    number = torch.finfo(dtype)
+    size = (1 + s.abs()) * (1 + up.abs()) * (1 + argument.detach().abs())
+    for index, exact in enumerate(expected):
+        output, sums, maxima = found[index::2]
+        allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + 4e-7 * size
+        assert ((output - exact).abs() <= allowed).all()
+        if backward:
+            assert ((sums - exact.sum(0)).abs() <= 2e-6 * size.sum(0)).all()
+        if maxima is not None:
+            assert maxima.max() == output.abs().max()
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+def test_every_epilogue(backend, dtype, name, backward, gated):
+    check_epilogue(backend, dtype, False, name, backward, gated, (131, 328, 72))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("shape", [(1, 8, 8), (5001, 4088, 64), (9000, 1160, 456)], ids=str)
+def test_epilogues_over_many_waves(fp8, backward, gated, shape):
+    for dtype in (torch.bfloat16, torch.float16):
+        check_epilogue(torch.device("cuda"), dtype, fp8, "gelu", backward, gated, shape)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+def test_a_fused_mlp_equals_its_masked_twin(activation, gated):
+    plain = Custom(lambda self, x: self.b(activation(self.a(x))))
+    model = (Gated(16, 37, 5, activation) if gated else plain).double()
+    twin, state = make_masked_twin(copy.deepcopy(model)), list(model.state_dict())
+    assert all(
+        layer.fused and not layer.reason for layer in thinly.sparsify(model, fuse=True).layers
+    )
+    assert list(model.state_dict()) == state
+    x = 3 * torch.randn(3, 11, 16, dtype=torch.float64)
+    assert "Fused" in type(model).__name__
+    torch.testing.assert_close(results(model, x), results(twin, x), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("build", [mlp, Gated], ids=["plain", "gated"])
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(fp8=True)], ids=["exact", "fp8"])
+def test_fused_equals_unfused(device, dtype, build, recipe):
+    model = build(136, 328, 72).to(device, dtype)
+    unfused = copy.deepcopy(model)
+    thinly.sparsify(unfused, recipe)
+    layer = thinly.sparsify(model, recipe, fuse=True).layers[0]
+    assert layer.fused == (layer.kernel != "expand")
+    x = torch.randn(300, 136).to(device, dtype)
+    for ours, theirs in zip(results(model, x), results(unfused, x), strict=True):
+        # In FP8, a maximum that differs in its last bit rounds every element anew.
+        assert relative_error(ours, theirs.double()) < (
+            0.06 if recipe.fp8 else 2 * torch.finfo(dtype).eps + 1e-6
+        )
+
+
+@pytest.mark.parametrize("build", [mlp, Gated], ids=["plain", "gated"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_fused_mvue_gradients_average_to_the_exact_ones(device, build, fp8):
+    model = build(16, 40, 8).to(device, torch.bfloat16)
+    x = torch.randn(64, 16).to(device, torch.bfloat16)
+    thinly.sparsify(model, Recipe(fp8=fp8), fuse=True)
+    exact = results(model, x)
+    thinly.sparsify(model, Recipe(weight_grad="mvue", fp8=fp8), fuse=True)
+    for draws, expected in zip(
+        zip(*(results(model, x) for _ in range(200)), strict=True), exact, strict=True
+    ):
+        assert relative_error(torch.stack(draws).float().mean(0), expected.double()) < 0.07
+
+
+def test_a_sequential_fuses_each_run(device):
+    model = nn.Sequential(
+        nn.LayerNorm(16), *mlp(16, 40, 16), nn.Tanh(), *mlp(16, 24, 8), nn.Linear(8, 8)
+    )
+    twin = make_masked_twin(copy.deepcopy(model.to(device)))
+    thinly.sparsify(model, fuse=True)
+    x = torch.randn(7, 16, device=device)
+    torch.testing.assert_close(results(model, x), results(twin, x))
+    torch.testing.assert_close(model[:3](x), twin[:3](x))
+    assert fused(model.bfloat16()) == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: self.b(torch.tanh(self.a(x))),
+        lambda self, x: self.b(F.relu6(self.a(x))),
+        lambda self, x: self.b(F.gelu(self.a(x)).clamp(-100, 100)),
+        lambda self, x: self.b(self.a(x) * torch.sigmoid(1.702 * self.a(x))),
+        lambda self, x: self.b(F.gelu(self.a(x))) + x,
+        lambda self, x: self.drop(self.b(F.gelu(self.a(x)))) * 2,
+        lambda self, x: self.b(F.dropout(F.gelu(self.a(x)), 0.1, self.training)),
+        lambda self, x: (self.b(F.gelu(self.a(x))), None),
+        lambda self, x: self.b(F.gelu(self.a(x.view(-1, 7, 16)))),
+    ],
+)
+def test_what_only_looks_like_an_mlp_runs_unfused(body):
+    model, state = Custom(body), torch.random.get_rng_state()
+    thinly.sparsify(model, fuse=True)
+    assert type(model) is Custom
+    assert "not GELU, ReLU" in reason(model)
+    assert torch.equal(torch.random.get_rng_state(), state)
+
+
+def test_dropout_after_the_mlp_is_applied_and_dropout_inside_it_unfuses():
+    x = torch.randn(50, 16)
+    for body, fuses_in_training in (
+        (lambda self, x: self.drop(self.b(F.gelu(self.a(x)))), True),
+        (lambda self, x: self.drop(self.b(self.drop(F.gelu(self.a(x))))), False),
+    ):
+        model = Custom(body)
+        twin = make_masked_twin(copy.deepcopy(model))
+        thinly.sparsify(model, fuse=True)
+        for training in (True, False):
+            assert fused(model.train(training)) == [fuses_in_training or not training] * 2
+            outputs = [(torch.manual_seed(1), m.train(training)(x))[1] for m in (model, twin)]
+            torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: m.__setitem__(1, nn.Tanh()), "replaced"),
+        (lambda m: m.insert(2, nn.Tanh()), "replaced"),
+        (lambda m: setattr(m[1], "approximate", "tanh"), "changed"),
+        (lambda m: m[0].register_forward_hook(lambda _, x, y: 2 * y), "hooks"),
+        (lambda m: m[1].register_forward_pre_hook(lambda _, x: -x[0]), "hooks"),
+        (lambda m: setattr(m[2], "recipe", Recipe("signed")), "different recipes"),
+    ],
+)
+def test_a_changed_mlp_runs_unfused(change, words):
+    model, x = mlp().double(), torch.randn(7, 16, dtype=torch.float64)
+    unfused = copy.deepcopy(model)
+    thinly.sparsify(model, fuse=True)
+    thinly.sparsify(unfused)
+    change(model)
+    change(unfused)
+    assert words in reason(model)
+    assert torch.equal(model(x), unfused(x))
+
+
+def test_a_replaced_function_runs_unfused():
+    model = Gated()
+    thinly.sparsify(model, fuse=True)
+    model.activation = torch.zeros_like
+    assert torch.equal(model(torch.randn(16)), model.down.bias)
+
+
+def test_recognition_calls_no_hooks():
+    model, calls = mlp(), []
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: calls.append(1))
+    thinly.sparsify(model, fuse=True)
+    assert (calls, "hooks" in reason(model)) == ([], True)
+
+
+def test_fusion_survives_copies_and_ends_with_densify():
+    model = nn.ModuleDict({"one": mlp(), "two": Gated(), "other": nn.Linear(4, 4)})
+    thinly.sparsify(model, fuse=True, exclude="other")
+    thinly.sparsify(model, include="other")
+    for other in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert fused(other) == [True] * 5 + [False]
+    thinly.sparsify(model, include="one.0")
+    assert fused(model) == [False] * 2 + [True] * 3 + [False]
+    thinly.densify(model, masked=False)
+    assert (type(model["one"]), type(model["two"])) == (nn.Sequential, Gated)
+    assert "_fusions" not in vars(model["two"])
+
+
+@pytest.mark.parametrize("name", ["vit", "dinov2", "gpt2", "llama", "t5"])
+def test_transformers_mlps_fuse(device, name):
+    pytest.importorskip("transformers")
+    from tiny_models import tiny
+
+    model, x = tiny(name, device)
+    unfused = copy.deepcopy(model)
+    thinly.sparsify(unfused)
+    with torch.autocast(device.type, torch.float16, enabled=device.type == "cuda"):
+        for layer in thinly.sparsify(model, fuse=True).layers:
+            assert layer.fused == thinly.mlp_layers(layer.name, model.get_submodule(layer.name))
+            assert (layer.reason is None) == layer.fused
+        outputs = [m(x)[0] for m in (model, unfused)]
+    grad = torch.randn_like(outputs[0])
+    for output in outputs:
+        output.backward(grad)
+    tolerance = 5e-3 if device.type == "cuda" else 1e-5
+    assert relative_error(outputs[0], outputs[1].double()) < tolerance
+    for (key, ours), theirs in zip(model.named_parameters(), unfused.parameters(), strict=True):
+        if ".mlp." in key or "DenseReluDense" in key:
+            assert relative_error(ours.grad, theirs.grad.double()) < tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [mlp, Gated], ids=["plain", "gated"])
+@pytest.mark.parametrize(
+    "recipe", [Recipe(), Recipe(weight_grad="mvue", fp8=True)], ids=["exact", "both"]
+)
+def test_peak_memory_is_no_higher_than_dense(build, recipe):
+    model = build(512, 2048, 512).to("cuda", torch.bfloat16)
+    x = torch.randn(8192, 512, device="cuda", dtype=torch.bfloat16)
+
+    def peak():
+        results(model, x)
+        torch.cuda.reset_peak_memory_stats()
+        results(model, x)
+        return torch.cuda.max_memory_allocated()
+
+    dense = peak()
+    if not thinly.sparsify(model, recipe, fuse=True).layers[0].fused:
+        pytest.skip("needs a Hopper card")
+    assert peak() <= dense

@@ -1,0 +1,136 @@
+"""Recipe(weight_grad="mvue")."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import thinly
+from recipe_reference import keep_chances, masked
+from reference import LAYOUTS, assert_product, laid_out, mlp
+from thinly import Recipe, SemiSparseLinear
+from thinly.ops import _two_four_native as native
+from thinly.recipes import _steps as steps
+
+MVUE = Recipe(weight_grad="mvue")
+
+
+def sampled(grad, seed=1, stream=0):
+    values, metadata, _ = steps.sample(grad, torch.tensor([seed], device=grad.device), stream, -1)
+    return native.unpack(values, metadata, *grad.shape[::-1]).t()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 10), (257, 36), (130, 200)], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_of_four_are_kept_and_divided_by_their_chance(backend, dtype, shape, layout):
+    grad = torch.randn(shape).to(backend, dtype)
+    padded = nn.functional.pad(grad, (0, 0, 0, -len(grad) % 4))
+    sample = nn.functional.pad(sampled(laid_out(grad, layout)), (0, 0, 0, -len(grad) % 4))
+    kept, counts = sample != 0, (padded != 0).unflatten(0, (-1, 4)).sum(1)
+    assert torch.equal(kept.unflatten(0, (-1, 4)).sum(1), counts.clamp_max(2))
+    expected = padded / keep_chances(padded).nan_to_num(1)
+    number = torch.finfo(dtype)
+    torch.testing.assert_close(
+        sample[kept].double(), expected[kept], rtol=0.5 * number.eps + 1e-6, atol=number.tiny
+    )
+
+
+def test_keep_rates_match_the_formula_and_the_mean_is_unbiased(backend):
+    groups = [[1, 1, 1, 1], [4, -3, 2, -1], [0, 5, 1, -1], [1000, 1, -2, 3], [1, 0.01, 1, 0.1]]
+    x, draws = torch.tensor(groups, device=backend).t(), 200_000
+    samples = sampled(x.repeat(500, 400)).view(500, 4, 400, 5).transpose(1, 2).flatten(0, 1)
+    chances = keep_chances(x).clamp_max(1)
+    spread = 4.5 * (chances * (1 - chances) / draws).sqrt() + 2e-5
+    assert (((samples != 0).double().mean(0) - chances).abs() <= spread).all()
+    allowed = spread * x.abs() / chances.clamp_min(1e-9)
+    assert ((samples.double().mean(0) - x).abs() <= allowed).all()
+
+
+def test_groups_and_streams_draw_independently(device):
+    ones = torch.ones(512, 512, device=device)
+    kept = sampled(ones) - 1
+    others = [kept.roll(shift, axis) for shift, axis in ((4, 0), (8, 0), (1, 1), (2, 1), (128, 0))]
+    for other in (*others, sampled(ones, seed=2) - 1, sampled(ones, stream=1) - 1):
+        assert (kept * other).mean().abs() < 0.012
+
+
+def test_a_group_with_at_most_two_non_zeros_is_kept_as_it_is(backend, dtype):
+    grad = torch.randn(256, 64) * 10 ** (4 * torch.rand(256, 64) - 2)
+    grad = (masked(grad) * (torch.rand(256, 64) < 0.7)).to(backend, dtype)
+    assert torch.equal(sampled(grad), grad)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, -torch.inf, torch.nan])
+def test_inf_and_nan_are_never_dropped(backend, dtype, poison):
+    grad = (torch.randn(4, 400) * (torch.rand(4, 400) < 0.6)).to(backend, dtype)
+    grad[torch.arange(400) % 4, torch.arange(400)] = poison
+    assert (~sampled(grad).isfinite()).any(0).all()
+
+
+@pytest.mark.gpu
+def test_devices_draw_alike(dtype):
+    grad = torch.randn(300, 200).to(dtype)
+    assert torch.equal(sampled(grad.cuda()).cpu() != 0, sampled(grad) != 0)
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 8), (1, 10, 4), (257, 10, 36), (700, 136, 200)], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_the_weight_gradient_is_the_samples_product(backend, dtype, shape, layout):
+    tokens, out_features, in_features = shape
+    layer = SemiSparseLinear(in_features, out_features, True, backend, dtype, MVUE)
+    layer.weight = nn.Parameter(laid_out(layer.weight.detach(), layout))
+    x = torch.randn(tokens, in_features).to(backend, dtype).requires_grad_()
+    y = layer(x)
+    grad = torch.randn_like(y)
+    torch.manual_seed(3)
+    y.backward(grad)
+    torch.manual_seed(3)
+    seed = torch.randint(2**63 - 1, (1,), device=backend).item()
+
+    assert_product(y, x, masked(layer.weight).t(), layer.bias)
+    assert_product(x.grad, grad, masked(layer.weight))
+    assert_product(layer.weight.grad, sampled(grad, seed).t(), x)
+    assert_product(layer.bias.grad, torch.ones(tokens, device=backend), grad)
+
+
+def weight_gradients(model, x, call=None):
+    model.zero_grad()
+    (call or model)(x).square().sum().backward()
+    return [layer.weight.grad for layer in model if isinstance(layer, nn.Linear)]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_it_follows_the_generator_with_and_without_checkpointing(device, reentrant, fuse):
+    model = mlp(16, 32, 8).append(nn.Dropout()).to(device, torch.bfloat16)
+    thinly.sparsify(model, MVUE, fuse=fuse)
+    x = torch.randn(64, 16).to(device, torch.bfloat16).requires_grad_()
+    runs = []
+    for call in (model, lambda x: checkpoint(model, x, use_reentrant=reentrant)):
+        torch.manual_seed(7)
+        runs.append(weight_gradients(model, x, call))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+    first, second = (weight_gradients(model.eval(), x)[0] for _ in range(2))
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_cuda_graph_draws_afresh_and_follows_the_seed(fp8):
+    model = mlp(16, 32, 8).to("cuda", torch.bfloat16)
+    thinly.sparsify(model, Recipe(weight_grad="mvue", fp8=fp8), fuse=True)
+    x = torch.randn(64, 16, device="cuda", dtype=torch.bfloat16)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        weight_gradients(model, x)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = weight_gradients(model, x)[0]
+    seen = []
+    for seed in (1, None, 1):
+        if seed:
+            torch.manual_seed(seed)
+        graph.replay()
+        seen.append(captured.clone())
+    assert not torch.equal(seen[0], seen[1])
+    assert torch.equal(seen[0], seen[2])

@@ -1,0 +1,211 @@
+"""What holds for every recipe, fused or not, and for the layer with a sparse input."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import thinly
+from recipe_reference import assert_fp8_product, masked, through_fp8
+from reference import LAYOUTS, assert_product, laid_out, mlp, tile_mask
+from test_fusion import Gated
+from test_semi_sparse_training import OPTIMIZERS, problem, results, train
+from thinly import Recipe, SemiSparseActivationLinear
+
+BOTH = Recipe(weight_grad="mvue", fp8=True)
+
+
+def converted(model, recipe, fuse):
+    thinly.sparsify(model, recipe, fuse=fuse)
+    return model
+
+
+MODELS = {
+    "mvue": lambda: converted(mlp(16, 40, 8), Recipe(weight_grad="mvue"), False),
+    "fp8": lambda: converted(mlp(16, 40, 8), Recipe(fp8=True), False),
+    "fused": lambda: converted(mlp(16, 40, 8), None, True),
+    "fused-both": lambda: converted(mlp(16, 40, 8), BOTH, True),
+    "gated": lambda: converted(Gated(16, 40, 8), None, True),
+    "gated-both": lambda: converted(Gated(16, 40, 8), BOTH, True),
+    "input": lambda: mlp(16, 40, 24).append(SemiSparseActivationLinear(24, 8)),
+    "input-fp8": lambda: mlp(16, 40, 24).append(SemiSparseActivationLinear(24, 8, recipe=BOTH)),
+}
+
+
+@pytest.fixture(params=MODELS.values(), ids=MODELS)
+def model(request, device):
+    return request.param().to(device, torch.bfloat16)
+
+
+def inputs(model, *lead):
+    return torch.randn(*lead, 16).to(next(model.parameters()))
+
+
+def seeded(call, *arguments):
+    torch.manual_seed(5)
+    return call(*arguments)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_every_choice_of_gradients(model):
+    x = inputs(model, 9).requires_grad_()
+    leaves = [x, *model.parameters()]
+    expected_y, *expected = seeded(results, model, x)
+    draws_once = thinly.report(model).layers[0].fused
+    for needs in itertools.product([False, True], repeat=len(leaves)):
+        for leaf, need in zip(leaves, needs, strict=True):
+            leaf.requires_grad_(need).grad = None
+        y = model(x)
+        assert_same(y, expected_y)
+        if any(needs):
+            seeded(y.backward, expected_y)
+        for index, (leaf, need) in enumerate(zip(leaves, needs, strict=True)):
+            # Unfused layers draw in turn, so the first one's draw depends on the second's.
+            if need and (draws_once or index != 1 or needs[3]):
+                assert_same(leaf.grad, expected[index])
+            assert (leaf.grad is not None) == need
+
+
+@pytest.mark.parametrize("lead", [(), (0,), (2, 0), (1,), (2, 3, 5)], ids=str)
+def test_any_leading_dimensions(model, lead):
+    x = inputs(model, *lead)
+    y, dx, *gradients = seeded(results, model, x)
+    flat_y, flat_dx, *expected = seeded(results, model, x.reshape(-1, 16))
+    assert (y.shape, y.is_contiguous()) == ((*lead, 8), True)
+    assert_same([y.view(-1, 8), dx.view(-1, 16), *gradients], [flat_y, flat_dx, *expected])
+    assert x.numel() or not any(gradient.any() for gradient in gradients)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_same(model(x), y)
+
+
+def test_a_retained_graph_and_an_output_changed_in_place(model):
+    x = inputs(model, 2, 5).requires_grad_()
+    loss = model(x).mul_(2).sum()
+    first, second = (torch.autograd.grad(loss, x, retain_graph=keep) for keep in (True, False))
+    assert_same(first, second)
+
+
+def test_packing_again_gives_the_same_gradients(model):
+    x = inputs(model, 70)
+    expected = seeded(results, model, x)
+    for module in model.modules():
+        module._is_fsdp_managed_module = True
+    assert_same(seeded(results, model, x), expected)
+
+
+def test_compiled_equals_eager(model):
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for tokens in (7, 200):
+        x = inputs(model, tokens)
+        assert_same(seeded(results, model, x, compiled), seeded(results, model, x))
+
+
+def test_inductor_and_export_keep_a_fused_recipe(device):
+    model = converted(Gated(16, 40, 8), Recipe(weight_grad="mvue"), True).to(device, torch.bfloat16)
+    x = inputs(model, 70).requires_grad_()
+    expected = seeded(results, model, x)
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fallback_random=True):
+        assert_same(seeded(results, model, x, torch.compile(model, fullgraph=True)), expected)
+    assert_same(seeded(results, torch.export.export(model, (x.detach(),)).module(), x), expected)
+
+
+@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
+def test_it_trains_in_mixed_precision(model, device, low):
+    x, target = problem(device)
+    model.float()
+    losses = train(model, OPTIMIZERS["fused"](model.parameters()), x, target[:, :8], 60, low)
+    assert losses[-1] < 0.3 * losses[0]
+
+
+def test_a_second_derivative_raises(model):
+    x = inputs(model, 4).requires_grad_()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_transform_is_right_or_raises(name):
+    model, x = MODELS[name]().double(), torch.randn(6, 16, dtype=torch.float64)
+    gradient = torch.func.grad(lambda x: model(x).square().sum() / 2)
+    if name in ("fused", "gated", "input"):
+        torch.testing.assert_close(gradient(x), results(model, x)[1])
+    else:
+        with pytest.raises(ValueError, match="use the default recipe"):
+            gradient(x)
+
+
+def test_bad_input_names_the_layer(model):
+    layer = [m for m in model.modules() if hasattr(m, "recipe")][-1]
+    for call in (model, layer) if hasattr(next(model.children()), "recipe") else (layer,):
+        with pytest.raises(ValueError, match=r"SemiSparse.*its last dimension must be"):
+            call(inputs(model, 3)[:, :5])
+        with pytest.raises(TypeError, match=r"SemiSparse.*the input is torch\.float32"):
+            call(inputs(model, 3).float())
+
+
+def test_an_unknown_recipe_lists_the_choices():
+    with pytest.raises(
+        ValueError, match="unknown weight_grad 'sparse'; use one of 'dense', 'mvue'"
+    ):
+        Recipe(weight_grad="sparse")
+    with pytest.raises(TypeError, match="use True or False"):
+        Recipe(fp8="e4m3")
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 10, 4), (7, 1000, 36), (257, 136, 100), (600, 64, 128)], ids=str
+)
+@pytest.mark.parametrize(
+    ("layout", "algorithm"), zip(LAYOUTS, itertools.cycle(["magnitude", "causal"]))
+)
+def test_a_sparse_input(backend, dtype, shape, layout, algorithm):
+    tokens, out_features, in_features = shape
+    layer = SemiSparseActivationLinear(
+        in_features, out_features, True, backend, dtype, Recipe(algorithm)
+    )
+    x = laid_out(torch.randn(tokens, in_features).to(backend, dtype), layout).requires_grad_()
+    pruned, y = x.detach() * tile_mask(x, algorithm), layer(x)
+    y.backward(grad := torch.randn_like(y))
+    assert_product(x.grad, grad, layer.weight)
+    assert_product(layer.weight.grad, grad.t(), pruned)
+    assert_product(layer.bias.grad, torch.ones(tokens, device=backend), grad)
+    bias, layer.bias = layer.bias, None
+    assert_product(layer(x), pruned, layer.weight.t())
+    assert_same(y, layer(x) + bias)
+
+
+def test_a_sparse_input_in_fp8(backend, dtype):
+    layer = SemiSparseActivationLinear(200, 136, False, backend, dtype, Recipe(fp8=True))
+    x = torch.randn(264, 200).to(backend, dtype)
+    pruned, y = through_fp8(masked(x)), layer(x)
+    y.backward(grad := torch.randn_like(y))
+    assert_fp8_product(y, pruned, through_fp8(layer.weight.detach()).t())
+    assert_fp8_product(layer.weight.grad, through_fp8(grad).t(), pruned)
+
+
+def test_a_sparse_input_is_ranked_before_autocast_rounds_it(device):
+    layer = SemiSparseActivationLinear(64, 64, bias=False, device=device)
+    nn.init.eye_(layer.weight)
+    x = (1 + 1e-4 * torch.rand(64, 64, device=device)).requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        y = layer(x)
+    y.sum().backward()
+    assert torch.equal(y != 0, tile_mask(x))
+    assert (y.dtype, x.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_a_sparse_input_layer_converts_both_ways():
+    linear = nn.Linear(8, 4)
+    model = nn.Sequential(SemiSparseActivationLinear.from_dense(linear))
+    assert model[0].weight is linear.weight
+    assert_same(copy.deepcopy(model)[0].to_dense().state_dict(), linear.state_dict())
+    thinly.densify(model)
+    assert (type(model[0]), model[0].weight is linear.weight) == (nn.Linear, True)
