@@ -43,7 +43,7 @@ PRODUCTS = {
     "weight": lambda s, d: F.linear(d.view(2, 5, -1), s, d.sum() * d.new_ones(len(s))),
     "input": lambda s, d: F.linear(s, d, d[:, 0]),
     "addmm": lambda s, d: torch.addmm(d[:, 0], s, d.t(), beta=2, alpha=3),
-    "sums": lambda s, d: s.sum(0) * d + s.sum(-1, keepdim=True)[:10],
+    "sums": lambda s, d: s.sum(0) * d + s.sum(-1, keepdim=True)[:10] + s.sum(),
     "expanded": lambda s, d: s.to_dense()[:10] * d,
 }
 

@@ -47,7 +47,15 @@ def test_products_take_any_dimensions(pair, lead, mode):
     with mode():
         assert_product(x @ sparse.t(), x, masked.t())
         assert_product(torch.matmul(sparse, columns), masked, columns)
-        torch.testing.assert_close(F.linear(x, sparse, bias), F.linear(x, masked, bias))
+        assert_product(F.linear(x, sparse, bias), x, masked.t(), bias)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_bias_is_added_before_rounding(pair, dtype, mode):
+    sparse, masked = (matrix.to(dtype) for matrix in pair)
+    x, bias = masked.new_empty(3, 5, 40).normal_(), masked.new_empty(48).normal_()[::2]
+    with mode():
+        assert_product(F.linear(x, sparse, bias), x, masked.t(), bias)
 
 
 def test_gradients_reach_the_dense_operand():

@@ -37,9 +37,23 @@ def is_becoming_a_leafs_grad() -> bool:
     return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
 
 
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_idle() -> bool:
+    """Whether nothing would record, transform or cast an operator."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or _is_transformed()
+    )
+
+
 def refuse_transforms(who: str) -> None:
     """These would pass through an operator and lose its tangent."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         raise RuntimeError(
             f"{who} does not support torch.func or forward-mode differentiation; "
             "multiply a dense tensor by the mask instead"

@@ -69,10 +69,10 @@ class TwoFourTensor(Tensor):
 
     # torch's own operators would swallow the message of a TypeError.
     def __matmul__(self, other: Any) -> Tensor:
-        return _matmul(self, other) if isinstance(other, Tensor) else NotImplemented
+        return _operator_matmul(self, other) if isinstance(other, Tensor) else NotImplemented
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        return _matmul(other, self) if isinstance(other, Tensor) else NotImplemented
+        return _operator_matmul(other, self) if isinstance(other, Tensor) else NotImplemented
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TwoFourTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -97,11 +97,14 @@ class TwoFourTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # torch would broadcast the matrix over a batch, which a packed one cannot be.
-        if func in _FOLDED_PRODUCTS and not (kwargs and "out" in kwargs):
-            return _FOLDED_PRODUCTS[func](*args, **(kwargs or {}))
         kwargs = kwargs or {}
+        # Another kind of tensor, such as a wrapped weight, has its own say in a product.
+        if func in _FOLDED_PRODUCTS and "out" not in kwargs and len(types) > 1:
+            return _FOLDED_PRODUCTS[func](*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
+            # torch would broadcast the matrix over a batch, which a packed one cannot be.
+            if func in _FOLDED_PRODUCTS and "out" not in kwargs:
+                return _FOLDED_PRODUCTS[func](*args, **kwargs)
             if kwargs.get("inplace"):
                 raise TypeError("a TwoFourTensor cannot change in place; pass inplace=False")
             if func in _POINTWISE and torch.is_grad_enabled() and _stays_packed(func, args, kwargs):
@@ -196,7 +199,8 @@ def _with_masked_gradient(operand: Any) -> Any:
     return operand
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`bias` is for a sparse right operand only."""
     who = "TwoFourTensor product"
     if isinstance(left, TwoFourTensor) and isinstance(right, TwoFourTensor):
         if not autograd.in_backward():
@@ -213,14 +217,18 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
     if isinstance(left, TwoFourTensor):
         return native.linear(right.t(), left.packed, left.meta, len(left), None, True, -1)
     assert isinstance(right, TwoFourTensor)
-    return native.linear(left, right.packed_t, right.meta_t, right.shape[1], None, False, -1)
+    return native.linear(left, right.packed_t, right.meta_t, right.shape[1], bias, False, -1)
 
 
 def _multiply_add(
     term: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
+    only_right = isinstance(right, TwoFourTensor) and not isinstance(left, TwoFourTensor)
+    if only_right and alpha == beta == 1 and term.shape == right.shape[1:]:
+        check_same_device("TwoFourTensor product", "the bias", term, "the matrix", right)
+        return _multiply(left, right, term.to(right.dtype))
     product = torch.mm(left, right) if alpha == 1 else torch.mm(left, right) * alpha
-    return product if beta == 0 else torch.add(product, term, alpha=beta)
+    return product if beta == 0 else torch.add(product, term.to(product.dtype), alpha=beta)
 
 
 def _sum_along(
@@ -237,6 +245,7 @@ def _sum_along(
 _OPERATORS: dict[Any, Callable[..., Tensor]] = {
     aten.mm.default: _multiply,
     aten.addmm.default: _multiply_add,
+    aten.sum.default: lambda a, **options: a.packed.sum(**options),
     aten.sum.dim_IntList: _sum_along,
     autograd.attach: lambda source, sparse, gradient: sparse._transposed(False),
     autograd.repack: lambda x, pattern: pattern._repacked(x),
@@ -245,19 +254,42 @@ _OPERATORS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Skips torch's dispatcher where that has nothing to add, as inside an autograd Function."""
+    if autograd.is_idle() and {type(left), type(right)} == {Tensor, TwoFourTensor}:
+        return _multiply(left, right) if bias is None else _multiply_add(bias, left, right)
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
 def _matmul(input: Tensor, other: Tensor) -> Tensor:
     """torch.matmul as one `mm`, whatever the dimensions of the dense operand."""
-    if input.dim() == 0 or other.dim() == 0 or input.dim() == other.dim() == 2:
+    if input.dim() == 0 or other.dim() == 0:
         return torch.mm(input, other)
-    if isinstance(other, TwoFourTensor):
-        tokens = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
-        return torch.mm(tokens, other).view(*input.shape[:-1], other.shape[1])
+    if input.dim() == other.dim() == 2 or isinstance(other, TwoFourTensor):
+        return _on_tokens(input, other)
     if other.dim() == 1:
         return _matmul(other, input.t())
     return _matmul(other.mT, input.t()).mT.contiguous()
 
 
+def _operator_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if type(left) is not Tensor and type(right) is not Tensor:
+        return _matmul(left, right)
+    # Otherwise each look at a shape would pass through __torch_function__.
+    with torch._C.DisableTorchFunctionSubclass():
+        return _matmul(left, right)
+
+
+def _on_tokens(input: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.dim() == 2:
+        return _mm(input, matrix, bias)
+    tokens = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
+    return _mm(tokens, matrix, bias).view(*input.shape[:-1], matrix.shape[1])
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, TwoFourTensor) and input.dim() > 0 and (bias is None or bias.dim() == 1):
+        return _on_tokens(input, weight._transposed() if autograd.is_idle() else weight.t(), bias)
     product = _matmul(input, weight.t())
     return product if bias is None else product + bias.to(product.dtype)
 
