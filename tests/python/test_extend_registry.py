@@ -91,6 +91,13 @@ def test_every_way_to_pass_arguments(format, mode):
         assert_product(F.linear(x, bias=b, weight=weight) / 2, x, w.t(), b)
 
 
+def test_a_result_can_change_in_place():
+    x, w, b = operands()
+    weight = to_coordinates(Above(0), w)
+    F.linear(x.view(1, 7, 6), weight, b).mul_(3).sum().backward()
+    assert b.grad.tolist() == [21] * 5
+
+
 def test_the_latest_registration_and_the_nearest_class_win(format):
     child = type("Child", (format,), {})
     x = torch.ones(2)

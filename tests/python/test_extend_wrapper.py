@@ -142,6 +142,27 @@ def test_a_registered_same_format_sparsifier_comes_first():
     assert weight.tolist() == [2, 0, 3]
 
 
+def test_a_format_with_only_keep_all_takes_any_mask_and_stays_sparse():
+    format = new_format()
+    extend.register_sparsifier_implementation(extend.KeepAll, Tensor, format)(
+        lambda sparsifier, tensor, grad_fmt=None: held(format, tensor)
+    )
+    half = apply_sparsifier(ScalarFractionSparsifier(0.5), torch.tensor([1.0, 4, 2, 3]), format)
+    weight = SparseParameterWrapper(half, requires_grad=False)
+    assert weight.add_(1).tolist() == [0, 5, 0, 4]
+
+
+def test_loading_keeps_the_mask_where_torch_swaps_parameters():
+    layer, dense = masked_layer(), nn.Linear(12, 6)
+    mask = layer.weight.wrapped_tensor.mask
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        layer.double().load_state_dict(dense.state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert torch.equal(layer.weight.wrapped_tensor.data, dense.weight.double() * mask)
+
+
 def test_grad_scaler_skips_a_step_with_an_infinite_gradient(device):
     grad_fmt = extend.KeepAll(), Tensor, ScalarFractionSparsifier(0.5), MaskedSparseTensor
     layer = masked_layer(device, grad_fmt)
@@ -182,6 +203,8 @@ def test_a_write_that_would_be_lost_raises():
             write(weight.data)
     with pytest.raises(TypeError, match="shape"):
         weight.data.t_()
+    with pytest.raises(ValueError, match=r"shape \(3, 3\)"):
+        weight.data = torch.ones(3, 3)
     assert type(weight.data.t() + 1) is Tensor
 
 

@@ -111,8 +111,7 @@ def _linear(ctx: Any, inputs: tuple[Any, ...], sparsifiers: Any) -> Tensor:
         y = _product(x, weight).t().contiguous()
     if bias is not None:
         y += bias.to(y.dtype)
-    # Autograd forbids changing a Function's result in place if it is a view.
-    return y.view(*x.shape[:-1], len(weight)).detach()
+    return y.view(*x.shape[:-1], len(weight))
 
 
 def _linear_gradients(ctx: Any, grads: tuple[Tensor], sparsifiers: Any) -> tuple[Any, ...]:

@@ -143,7 +143,11 @@ def _autograd_function(
             ctx._thinly_call = _Call(operator, formats, inputs, keep_inputs=plain is None)
         ctx._thinly_autocast = _autocast_state() if _any_autocast() else None
         result = function(ctx, inputs, sparsifiers)
-        return result if type(result) is Tensor else _as_activations(function, result)
+        if type(result) is not Tensor:
+            return _as_activations(function, result)
+        # Autograd forbids changing a Function's result in place if it is a view, even of scratch.
+        base = result._base
+        return result if base is None or base.requires_grad else result.detach()
 
     def gradients(ctx: Any, grads: tuple[Any, ...]) -> Any:
         if not only_plain:

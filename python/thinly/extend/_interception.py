@@ -54,6 +54,7 @@ class _ViewOfExpansion(Tensor):
     """A write to it would not reach the wrapper that it seems to be a view of."""
 
     @classmethod
+    @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -164,9 +165,20 @@ def _set_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """This is how `Module.to` moves a parameter."""
     target, source = args
     if not isinstance(source, Wrapper):
+        if source.shape != target.shape:
+            raise ValueError(
+                f"thinly: a wrapper of shape {tuple(target.shape)} cannot take data of shape "
+                f"{tuple(source.shape)}; make a new wrapper"
+            )
         source = _updates.updated(target, source.detach().clone())
     _attribute(func, (target, source), kwargs)
     target._contents = replace(target._contents, value=source.wrapped_tensor)
+
+
+def _load(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """This is how `load_state_dict` copies where torch is set to swap parameters."""
+    target, source = args
+    return (source if kwargs.get("assign") else target.copy_(source)).detach()
 
 
 def _as_dense(outputs: Any) -> Any:
@@ -204,6 +216,7 @@ def _handler(func: Any) -> Handler:
         Tensor.copy_: _copy,
         Tensor.__setitem__: _set_item,
         Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+        Tensor.module_load: _load,
         Tensor.backward: _backward,
         torch.autograd.backward: _backward,
         torch.autograd.grad: _grad,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from thinly._checks import check_tensor
 from thinly.extend import registry
@@ -88,7 +89,11 @@ def find_route(sparsifier: Any, inp: type, out: type) -> Route | None:
     if keeps_all or out is Tensor:
         return None
     prune, store = find_route(sparsifier, Tensor, Tensor), find_route(KeepAll(), Tensor, out)
-    return prune and store and (lambda chooser, tensor: store(KeepAll(), prune(chooser, tensor)))
+    return prune and store and partial(_in_two_steps, prune, store)
+
+
+def _in_two_steps(prune: Route, store: Route, sparsifier: Any, dense: Tensor) -> Tensor:
+    return in_role(store(KeepAll(), prune(sparsifier, dense)), Role.WEIGHT, origin=sparsifier)
 
 
 def route(sparsifier: Any, inp: type, out: type) -> Route:
@@ -169,6 +174,7 @@ def refuse_second_derivative(what: str) -> None:
         raise RuntimeError(f"thinly: {what} has no second derivative; leave out create_graph=True")
 
 
+@_disable_dynamo
 def sparsify_gradient(stages: Stages, grad: Tensor) -> Tensor:
     refuse_second_derivative("a sparsified gradient")
     if isinstance(grad, SparseTensorWrapper) and grad._contents.origin is stages:
