@@ -61,7 +61,7 @@ def test_training_keeps_the_pattern_through_copies_and_checkpoints(device, name)
     fresh, file = converted(name, device)[0], io.BytesIO()
     torch.save(copy.deepcopy(model).state_dict(), file)
     file.seek(0)
-    fresh.load_state_dict(torch.load(file, weights_only=False))
+    fresh.load_state_dict(torch.load(file, weights_only=True, map_location="cpu"))
     x = torch.randn(20, 64, device=device)
     for each in (fresh, twin):
         optimizer = torch.optim.AdamW(each.parameters(), 0.01, weight_decay=0.1)
@@ -113,6 +113,17 @@ def test_a_pruned_weight_can_grow_back_where_the_pattern_is_chosen_anew():
     builder.sparsify_model_inplace(layer)(torch.tensor([0.0, -3])).backward()
     torch.optim.SGD(layer.parameters(), 1).step()
     assert layer.weight.tolist() == [[0, 3]]
+
+
+@pytest.mark.parametrize("format", [CsrTensor, PrunedTensor])
+def test_a_checkpoint_with_a_bad_index_is_refused(format):
+    weight, file = apply_sparsifier(extend.KeepAll(), torch.eye(2, 500), format), io.BytesIO()
+    stored = weight.wrapped_tensor
+    getattr(stored, "data", stored)._pattern.columns[1] = 500
+    torch.save(weight, file)
+    file.seek(0)
+    with pytest.raises(ValueError, match="row 1"):
+        torch.load(file)
 
 
 def test_a_kept_zero_survives_a_change_of_format():

@@ -261,6 +261,14 @@ def test_a_state_dict_carries_the_pattern_and_its_kept_zeros(device):
     assert not saved.weight.to_dense().any()
 
 
+def test_a_users_format_loads_once_it_is_declared_safe():
+    weight, file = to_coordinates(Above(0.5), torch.randn(4, 5)), io.BytesIO()
+    torch.save({"weight": weight}, file)
+    file.seek(0)
+    with torch.serialization.safe_globals([Coordinates]):
+        assert torch.equal(torch.load(file)["weight"], weight)
+
+
 def test_a_wrapper_has_the_looks_of_its_dense_tensor():
     dense = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
     stored = extend.DenseTensor(dense.detach())

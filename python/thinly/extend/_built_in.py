@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,8 +12,6 @@ from thinly.extend import registry
 from thinly.extend.conversion import FROM_MASK, MASK_OF
 from thinly.extend.formats import (
     CsrTensor,
-    DenseTensor,
-    MaskedSparseTensor,
     PrunedTensor,
     matrix_shape,
 )
@@ -153,4 +150,3 @@ def register() -> None:
         for inp in ((Tensor, format, Tensor), (format, Tensor, Tensor)):
             registry.register_fwd_op_impl(F.linear, inp)(_linear)
             registry.register_bwd_op_impl(F.linear, inp=inp)(_linear_gradients)
-    torch.serialization.add_safe_globals([DenseTensor, MaskedSparseTensor])

@@ -12,6 +12,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from thinly._checks import check_tensor
 from thinly.extend._copying import map_tensors
+from thinly.extend._files import for_pickle
 from thinly.extend._names import name_of
 from thinly.extend.sparsifiers import KeepAll
 
@@ -152,7 +153,7 @@ class SparseTensorWrapper(Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The empty tensor follows torch.load's map_location, as the format's own tensors do.
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        arguments = (self.wrapped_tensor, like, tuple(self.shape))
+        arguments = (for_pickle(self.wrapped_tensor), like, tuple(self.shape))
         if self._class() is SparseTensorWrapper and not self.requires_grad:
             # A state_dict has no use for sparsifiers, which need not be picklable.
             return _rebuild, arguments
