@@ -2,27 +2,41 @@
 
 from thinly import ops
 from thinly.convert.densify import densify
+from thinly.convert.prune import prune
 from thinly.convert.reporting import report
 from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
 from thinly.decay import masked_decay
+from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
 from thinly.layers.semi_sparse import SemiSparseLinear
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear
+from thinly.layers.sparse_linear import SparseLinear
 from thinly.recipe import Recipe
 from thinly.records import LayerReport, Report
+from thinly.sparsifiers import NM, Blocks, Magnitude, Random, Threshold, Transposable
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "NM",
+    "Blocks",
     "LayerReport",
+    "Magnitude",
+    "Random",
     "Recipe",
     "Report",
     "SemiSparseActivationLinear",
     "SemiSparseLinear",
+    "SparseInputLinear",
+    "SparseLinear",
+    "SparseOutputLinear",
+    "Threshold",
+    "Transposable",
     "densify",
     "masked_decay",
     "mlp_layers",
     "ops",
+    "prune",
     "report",
     "sparsify",
 ]

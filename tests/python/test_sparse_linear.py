@@ -1,0 +1,218 @@
+"""SparseLinear's numbers, and the input that it takes and refuses."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import thinly
+from patterns import (
+    FORMATS,
+    KINDS,
+    check_layer,
+    layer_and_twin,
+    random_mask,
+    spare_slots,
+    spread,
+)
+from reference import LAYOUTS, assert_product, laid_out
+from thinly import SparseLinear
+from thinly.ops import _by_torch, _planned
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_match_fp64(backend, dtype, kind):
+    for rows, cols in (10, 4), (70, 36), (1000, 100), (150, 709):
+        layer, twin, mask = layer_and_twin(kind, rows, cols, backend, dtype)
+        layer.values.data[spare_slots(mask, layer)] = torch.nan
+        for tokens in 0, 1, 7, 20, 257:
+            check_layer(layer, twin.weight, mask, torch.randn(tokens, cols).to(backend, dtype))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fp64_and_several_rounds_of_tokens(backend, kind):
+    dtype = torch.float32 if backend.type == "cuda" else torch.float64
+    layer, twin, mask = layer_and_twin(kind, 45, 300, backend, dtype)
+    for tokens in 1, 5, 1100:
+        check_layer(layer, twin.weight, mask, torch.randn(tokens, 300).to(backend, dtype))
+
+
+@pytest.mark.parametrize("block", [(16, 16), (32, 32), (64, 16), (16, 128), (128, 128)])
+def test_every_block_size_is_found_and_multiplies(backend, block):
+    mask = random_mask("block", 5 * block[0] - 3, 6 * block[1] - 5, block)
+    mask[: block[0]] = False
+    layer, twin, mask = layer_and_twin("block", *mask.shape, backend, mask=mask)
+    assert SparseLinear.from_dense(twin, mask).values.shape[1:] == block
+    check_layer(layer, twin.weight, mask, torch.randn(70, mask.shape[1], device=backend))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_empty_mask(device, kind):
+    empty = torch.zeros(40, 50, dtype=torch.bool)
+    layer, twin, mask = layer_and_twin(kind, 40, 50, device, mask=empty)
+    for tokens in 1, 70:
+        check_layer(layer, twin.weight, mask, torch.randn(tokens, 50, device=device))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_and_dimensions(device, kind, layout):
+    layer, twin, mask = layer_and_twin(kind, 50, 100, device)
+    for shape in (1, 100), (70, 100), (2, 3, 100), (2, 1, 33, 100):
+        check_layer(layer, twin.weight, mask, laid_out(torch.randn(shape, device=device), layout))
+    check_layer(layer, twin.weight, mask, torch.randn(100, device=device))
+
+
+def test_every_two_four_group_survives(backend, dtype):
+    groups = [g for g in itertools.product([False, True], repeat=4) if sum(g) <= 2]
+    mask = torch.tensor(groups).flatten().repeat(3, 3)
+    layer, twin, _ = layer_and_twin("2:4", *mask.shape, backend, dtype, mask, bias=False)
+    identity = torch.eye(mask.shape[1]).to(backend, dtype)
+    assert torch.equal(layer(identity).t(), twin.weight)
+    assert torch.equal(torch.stack([layer(row) for row in identity]).t(), twin.weight)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_mask_values_and_dense_agree_with_the_layout(device, kind):
+    layer, twin, mask = layer_and_twin(kind, 75, 301, device)
+    assert torch.equal(layer.mask(), mask)
+    assert torch.equal(spread(layer.values, mask, layer), twin.weight)
+    assert torch.equal(layer.to_dense().weight, twin.weight)
+    assert thinly.report(layer).layers[0].sparsity == pytest.approx(1 - mask.double().mean().item())
+    # The route that a GPU takes.
+    assert torch.equal(_by_torch.expand(layer._pattern(), layer.values), twin.weight)
+    assert torch.equal(_by_torch.gather(layer._pattern(), twin.weight + ~mask), layer.values)
+
+
+def test_torchs_sparse_product_is_right(device, dtype, monkeypatch):
+    layer, twin, mask = layer_and_twin("csr", 90, 400, device, dtype)
+    monkeypatch.setattr(_planned, "plan", lambda *_: (_planned.EXPAND, False, "forced"))
+    monkeypatch.setattr(_planned, "uses_torch_sparse", lambda _: True)
+    check_layer(layer, twin.weight, mask, torch.randn(9, 400).to(device, dtype))
+
+
+def test_the_format_is_found_from_the_mask():
+    def found(mask):
+        layer = SparseLinear.from_dense(nn.Linear(*mask.shape[::-1]), mask)
+        return layer.format, "bitmask" in layer.state_dict()
+
+    assert found(random_mask("2:4", 64, 256)) == ("2:4", True)
+    assert found(random_mask("block", 64, 256)) == ("block", False)
+    assert found(random_mask("block", 64, 256, (8, 8))) == ("unstructured", True)
+    assert found(random_mask("csr", 64, 512)) == ("unstructured", False)
+    assert found(torch.eye(4).repeat(8, 8)) == ("unstructured", True)
+    assert found(torch.ones(5, 4)) == ("unstructured", True)
+
+
+def test_masks_of_any_type_and_negative_zeros(device):
+    linear, mask = nn.Linear(36, 10, device=device), random_mask("bitmask", 10, 36)
+    for form in mask, mask.int(), mask.double(), mask.numpy(), mask.t().contiguous().t():
+        assert torch.equal(SparseLinear.from_dense(linear, form).mask().cpu(), mask)
+    linear.weight.data *= mask.to(device)
+    assert torch.equal(SparseLinear.from_dense(linear).mask().cpu(), mask)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_zero_input_gives_the_bias_and_inf_reaches_the_result(backend, kind):
+    layer, _, mask = layer_and_twin(kind, 64, 192, backend)
+    layer.bias.data = torch.arange(64.0, device=backend)
+    col = int(mask.sum(0).argmax())
+    for tokens in 1, 16, 64:
+        x = torch.zeros(tokens, 192, device=backend)
+        assert torch.equal(layer(x), layer.bias.expand(tokens, 64))
+        x[-1, col] = torch.inf
+        assert not layer(x)[-1, mask[:, col]].isfinite().any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_do_not_depend_on_the_threads_or_the_mode(kind):
+    layer, _, _ = layer_and_twin(kind, 700, 520)
+    threads = torch.get_num_threads()
+    for tokens in 1, 6, 130:
+        x, results = torch.randn(tokens, 520, requires_grad=True), []
+        if any(_planned.plan(layer._pattern(), p, x.dtype, tokens)[0] == 0 for p in range(3)):
+            continue  # torch's dense product makes no such promise.
+        try:
+            for count in 1, 3:
+                torch.set_num_threads(count)
+                y = layer(x)
+                results.append([y, *torch.autograd.grad(y, [x, layer.values], y.detach())])
+        finally:
+            torch.set_num_threads(threads)
+        assert all(map(torch.equal, *results))
+    y = layer(x)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert torch.equal(layer(x), y)
+
+
+def test_large_indices_do_not_overflow(device):
+    cols, rows = 70_000 * 16, 16
+    mask = torch.zeros(rows, cols, dtype=torch.bool)
+    mask[:, -33_000 * 16 :] = True
+    layer = SparseLinear.from_dense(nn.Linear(cols, rows, False), mask).to(device)
+    x = torch.zeros(1, cols, device=device)
+    x[0, -1] = 1
+    assert torch.equal(layer(x)[0], layer.values[-1, :, -1])
+
+
+def test_a_layer_too_large_to_be_dense_trains(device):
+    side, each = 110_000, 8
+    columns = (
+        torch.randint(side // each, (side, each)) + torch.arange(each) * (side // each)
+    ).flip(1)
+    values = torch.randn(side, each)
+    layer = SparseLinear.from_csr(
+        (side, side), torch.arange(side + 1) * each, columns.flatten(), values.flatten().to(device)
+    )
+    x = torch.randn(40, side, device=device, requires_grad=True)
+    y = layer(x)
+    y[:, -1].sum().backward()
+    last, weights = columns[-1].to(device), values[-1].to(device)
+    assert_product(y[:, -1:], x[:, last], weights[:, None])
+    assert torch.equal(x.grad[0, last], weights)
+    assert_product(
+        layer.values.grad[None, -each:], torch.ones_like(x[:, :1]).t(), x[:, last.flip(0)]
+    )
+    assert thinly.report(layer).layers[0].kernel != "expand"
+
+
+def test_the_report_says_what_runs_dense(device):
+    sparse, crowded = (layer_and_twin(k, 64, 64, device)[0] for k in ("bitmask", "crowded"))
+    assert thinly.report(crowded).layers[0].kernel == "expand"
+    assert thinly.report(crowded).layers[0].reason
+    assert (thinly.report(sparse).layers[0].reason is None) == (device.type == "cpu")
+
+
+@pytest.mark.parametrize("kind", ["bitmask", "crowded"])
+def test_bad_input_is_explained(device, kind):
+    layer, _, _ = layer_and_twin(kind, 10, 36, device)
+    for tokens in 0, 1, 100:
+        with pytest.raises(ValueError, match=r"SparseLinear\(36, 10\).*last dimension must be 36"):
+            layer(torch.zeros(tokens, 35, device=device))
+    with pytest.raises(TypeError, match=r"the input is torch\.float16"):
+        layer(torch.zeros(2, 36, device=device).half())
+    with pytest.raises(TypeError, match=r"must be a torch\.Tensor"):
+        layer([0.0] * 36)
+    with pytest.raises(ValueError, match="last dimension"):
+        layer(torch.tensor(1.0, device=device))
+    with pytest.raises(ValueError, match="is on meta"):
+        layer(torch.zeros(2, 36, device="meta"))
+    with pytest.raises(AttributeError, match="no dense weight"):
+        layer.weight.data  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("mask", "format", "words"),
+    [
+        (torch.ones(8, 4), None, r"must be \(4, 8\)"),
+        (torch.full((4, 8), 0.5), None, "more than 0 and 1"),
+        (torch.ones(4, 8).tril(), "2:4", "row 2 .* from 0"),
+        (torch.ones(4, 8).tril(), "block", "not made of aligned blocks"),
+        (torch.ones(4, 8), "csr", "unknown format"),
+    ],
+)
+def test_a_bad_mask_is_explained(mask, format, words):
+    with pytest.raises(ValueError, match=words):
+        SparseLinear.from_dense(nn.Linear(8, 4), mask, format=format)

@@ -1,0 +1,322 @@
+"""SparseLinear in training, under compilers, and saved, copied and moved."""
+
+import copy
+import gc
+import io
+import itertools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from patterns import FORMATS, KINDS, check_layer, layer_and_twin, random_mask, spread
+from reference import assert_product
+from thinly import SparseLinear
+from thinly.ops import _derived, _planned
+
+OPTIMIZERS = {
+    "momentum": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, weight_decay=0.1),
+    "foreach": lambda p: torch.optim.AdamW(p, 0.01, foreach=True),
+    "fused": lambda p: torch.optim.AdamW(p, 0.01, fused=True),
+}
+
+
+def shuffled(mask, kind):
+    """Another mask of the same format and count."""
+    return mask.roll(16, 0) if kind == "block" else mask.roll(4, 1)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_only_the_needed_gradients_are_computed(device, kind, monkeypatch):
+    layer, twin, _ = layer_and_twin(kind, 32, 64, device)
+    plan, products = _planned.plan, []
+    monkeypatch.setattr(_planned, "plan", lambda *a: products.append(a[1]) or plan(*a))
+    for needs in itertools.product([False, True], repeat=3):
+        x = torch.randn(5, 64, device=device)
+        tensors = [x, layer.values, layer.bias]
+        for tensor, need in zip(tensors, needs, strict=True):
+            tensor.requires_grad_(need).grad = None
+        products.clear()
+        y = layer(x)
+        assert_product(y, x, twin.weight.t(), twin.bias)
+        if any(needs):
+            y.relu_().sum().backward()
+        assert tuple(tensor.grad is not None for tensor in tensors) == needs
+        assert (_planned.TRANSPOSED in products, _planned.SAMPLED in products) == needs[:2]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_training_through_new_masks_follows_a_masked_twin(device, kind, optimizer):
+    layer, twin, mask = layer_and_twin(kind, 48, 96, device)
+    ours, theirs = (OPTIMIZERS[optimizer](m.parameters()) for m in (layer, twin))
+    masks = [shuffled(mask, kind), random_mask(kind, 48, 96), random_mask("crowded", 48, 96), mask]
+    for new in masks:
+        for _ in range(2):
+            x = torch.randn(9, 96, device=device)
+            for model, steps in (layer, ours), (twin, theirs):
+                steps.zero_grad()
+                model(x).square().mean().backward()
+                if model is twin:
+                    twin.weight.grad *= mask
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                steps.step()
+        assert_close(layer.to_dense().weight, twin.weight, atol=2e-5, rtol=1e-4)
+
+        before, old, mask = layer.values, mask, new.to(device)
+        average = layer.values.detach() * 2
+        carry = layer.update_mask(new, ours)
+        assert (layer.values is before) == (layer.values.shape == average.shape)
+        assert torch.equal(carry(average), layer.values * 2)
+        assert torch.equal(layer.mask(), mask)
+        for tensor in twin.weight.data, *theirs.state[twin.weight].values():
+            if tensor.dim() == 2:
+                tensor *= old & mask
+
+
+def test_a_failed_update_changes_nothing():
+    layer, twin, mask = layer_and_twin("bitmask", 16, 32)
+    with pytest.raises(ValueError, match="does not hold this layer's values"):
+        layer.update_mask(~mask, torch.optim.SGD(twin.parameters(), 0.1))
+    with pytest.raises(ValueError, match=r"must be \(16, 32\)"):
+        layer.update_mask(mask.t())
+    assert torch.equal(layer.to_dense().weight, twin.weight)
+    with pytest.raises(ValueError, match="shaped like the old values"):
+        layer.update_mask(mask)(torch.zeros(3))
+
+
+def test_a_new_mask_between_forward_and_backward_is_an_error():
+    layer, _, mask = layer_and_twin("bitmask", 16, 32)
+    y = layer(torch.randn(3, 32))
+    layer.update_mask(shuffled(mask, "bitmask"))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dense_grad_adds_up_the_unmasked_gradient(device, kind):
+    layer, _, mask = layer_and_twin(kind, 32, 200, device)
+    x, grad = torch.randn(12, 200, device=device), torch.randn(12, 32, device=device)
+    early = layer(x[:5])
+    with layer.dense_grad() as total:
+        early.backward(grad[:5])
+        layer(x[5:]).backward(grad[5:])
+    assert_close(spread(layer.values.grad, mask, layer), total * mask)
+    layer(x).backward(grad)
+    assert_product(total, grad.t(), x)
+    assert not _planned.watchers
+
+
+@pytest.mark.parametrize("kind", ["bitmask", "crowded", "2:4"])
+def test_autocast(device, kind):
+    layer, twin, mask = layer_and_twin(kind, 5, 4, device)
+    x = torch.randn(40, 4, device=device, requires_grad=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        y = layer(x)
+    y.backward(torch.ones_like(y))
+    assert y.dtype is torch.bfloat16
+    assert {t.grad.dtype for t in (x, layer.values, layer.bias)} == {torch.float32}
+    assert_close(y.float(), twin(x), atol=0.03, rtol=0.01)
+    expected = x.bfloat16().float().sum(0).bfloat16().float() * mask
+    assert_close(spread(layer.values.grad, mask, layer), expected, atol=1e-3, rtol=0.01)
+
+
+def test_grad_scaler_skips_an_overflow(device):
+    layer, twin, _ = layer_and_twin("bitmask", 16, 32, device)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**30)
+    with torch.autocast(device.type, torch.float16):
+        loss = layer(torch.randn(4, 32, device=device)).float().sum()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert not layer.values.grad.isfinite().any()
+    assert torch.equal(layer.to_dense().weight, twin.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiler"), [("csr", "aot_eager"), ("2:4", "aot_eager"), ("block", "inductor")]
+)
+def test_compiled_equals_fp64_also_after_a_new_mask(device, kind, compiler):
+    torch.compiler.reset()
+    layer, twin, mask = layer_and_twin(kind, 32, 192, device)
+    compiled = torch.compile(layer, fullgraph=True, backend=compiler)
+    for tokens in 1, 7, 64:
+        check_layer(layer, twin.weight, mask, torch.randn(tokens, 192, device=device), compiled)
+    new = shuffled(mask, kind)
+    layer.update_mask(new)
+    x = torch.randn(64, 192, device=device, requires_grad=True)
+    check_layer(layer, twin.weight * new, new, x, compiled)
+    with layer.dense_grad() as total:
+        compiled(x).sum().backward()
+    assert_product(total, x.new_ones(32, 64), x)
+
+
+def test_export_and_checkpointing(device):
+    layer, _, mask = layer_and_twin("bitmask", 32, 64, device)
+    x = torch.randn(6, 64, device=device)
+    assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+    for reentrant in False, True:
+        layer.zero_grad()
+        checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant).sum().backward()
+        assert_close(spread(layer.values.grad, mask, layer), x.sum(0) * mask)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_second_derivatives_and_transforms_are_right(kind):
+    layer, twin, mask = layer_and_twin(kind, 18, 34, dtype=torch.float64)
+    x = torch.randn(3, 34, dtype=torch.float64, requires_grad=True)
+    for model in layer, twin:
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_close(spread(layer.values.grad, mask, layer), twin.weight.grad * mask)
+
+    def call(values, x):
+        return torch.func.functional_call(layer, {"values": values}, (x,))
+
+    assert torch.autograd.gradgradcheck(call, (layer.values, x), fast_mode=True)
+    assert_close(torch.func.jacfwd(layer)(x[0]), twin.weight)
+    assert_close(torch.func.vmap(layer)(x), twin(x))
+    of_values = torch.func.grad(lambda values: call(values, x).sum())(layer.values)
+    assert_close(spread(of_values, mask, layer), x.sum(0) * mask)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda_graphs_see_new_values_and_masks(kind):
+    layer, _, mask = layer_and_twin(kind, 64, 256, "cuda")
+    x, graph, stream = (
+        torch.randn(8, 256, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.autograd.grad(layer(x).sum(), layer.values)
+    with torch.cuda.graph(graph, stream=stream):
+        y = layer(x)
+        torch.autograd.grad(y.sum(), layer.values)
+    layer.update_mask(mask.roll(16, 0))
+    layer.values.data += 1
+    graph.replay()
+    assert_product(y, x, layer.to_dense().weight.t(), layer.bias)
+
+
+def test_two_threads(device):
+    layer, twin, mask = layer_and_twin("bitmask", 200, 300, device)
+    inputs = [torch.randn(70, 300, device=device) for _ in range(8)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda x: check_layer(layer, twin.weight, mask, x), inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_is_stale_after_writes_that_tell_no_one(device, kind):
+    layer, _, mask = layer_and_twin(kind, 48, 256, device)
+    other, twin, new = layer_and_twin(kind, 48, 256, device, mask=mask.roll(16, 0))
+    x = torch.randn(40, 256, device=device)
+    check_layer(layer, layer.to_dense().weight, mask, x)
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        tensor.data.copy_(other.state_dict()[name])
+    check_layer(layer, twin.weight, new, x)
+
+
+def test_derived_forms_are_built_once_and_die_with_the_layer():
+    gc.collect()
+    known = len(_derived._known)
+    layer, twin, mask = layer_and_twin("bitmask", 48, 64)
+    transposed = _derived.derived(layer._pattern()).transposed
+    layer.bitmask.copy_(layer.bitmask.clone())
+    check_layer(layer, twin.weight, mask, torch.randn(40, 64))
+    assert _derived.derived(layer._pattern()).transposed is transposed
+    del layer
+    gc.collect()
+    assert len(_derived._known) == known
+
+
+def test_memory_limits():
+    def pattern_bytes(layer):
+        found = _derived._known.get(layer.bitmask.untyped_storage())
+        forms = vars(found).values() if found else []
+        return sum(
+            t.nbytes for form in [*forms, [*layer.buffers(), 0]] for t in form[:-1] if t is not None
+        )
+
+    layer, twin, _ = layer_and_twin("2:4", 256, 512, dtype=torch.bfloat16)
+    for tokens in 1, 100:
+        layer(torch.randn(tokens, 512).bfloat16())
+    assert layer.values.nbytes + pattern_bytes(layer) <= 0.57 * twin.weight.nbytes
+    layer, twin, _ = layer_and_twin("bitmask", 768, 768, mask=torch.rand(768, 768) < 0.1)
+    layer(torch.randn(70, 768, requires_grad=True)).sum().backward()
+    assert 4 * layer.values.nbytes + pattern_bytes(layer) < 0.2 * 4 * twin.weight.nbytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved_kind"), list(itertools.permutations(KINDS[:2] + KINDS[3:5], 2))
+)
+def test_a_checkpoint_brings_its_own_pattern(device, kind, saved_kind):
+    layer, _, _ = layer_and_twin(kind, 40, 250, device)
+    saved, _, mask = layer_and_twin(saved_kind, 40, 250)
+    saved.values.data.view(-1)[0] = 0
+    file = io.BytesIO()
+    torch.save(saved.state_dict(), file)
+    file.seek(0)
+    x, values = torch.randn(40, 250, device=device), layer.values
+    graph_of_the_old_shape = layer(x)
+    layer.load_state_dict(torch.load(file, weights_only=True))
+    assert layer.values is values
+    assert layer.state_dict().keys() == saved.state_dict().keys()
+    check_layer(layer, saved.to_dense().weight.to(device), mask.to(device), x)
+    layer(x).sum().backward()
+    assert values.grad.shape == saved.values.shape
+    del graph_of_the_old_shape
+
+
+@pytest.mark.parametrize("kind", ["csr", "bitmask", "2:4", "block"])
+def test_copies_and_moves(device, kind):
+    layer, twin, mask = layer_and_twin(kind, 40, 250)
+    x = torch.randn(40, 250, device=device)
+    layer(x.cpu())
+    assigned, filled = (SparseLinear(250, 40, device="meta") for _ in range(2))
+    assert assigned(x.to("meta")).shape == (40, 40)
+    assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+    filled.to_empty(device=device).load_state_dict(layer.state_dict())
+    for other in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), assigned, filled:
+        check_layer(other.to(device), twin.weight.to(device), mask.to(device), x)
+    check_layer(layer.half().to(device), twin.weight.half().to(device), mask.to(device), x.half())
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "damage", "words"),
+    [
+        ("csr", "column_indices", lambda t: t + 400, "has the column index"),
+        ("csr", "row_offsets", lambda t: t[:-1], "row_offsets has 40 elements"),
+        ("csr", "row_offsets", lambda t: t.float(), "must be a tensor of torch.int64"),
+        ("csr", "values", lambda t: t[1:], "its pattern needs"),
+        ("csr", "pattern_shape", lambda t: t * torch.tensor([1, 2, 1, 1]), "weight of shape"),
+        ("bitmask", "bitmask", lambda t: t & 1, "the bitmask keeps"),
+        ("bitmask", "bitmask", lambda t: t | 128, "past its 250 columns"),
+        ("2:4", "bitmask", lambda t: t.index_fill(1, torch.tensor(3), 0x70), "columns from 28"),
+        ("block", "pattern_shape", lambda t: t - torch.tensor([0, 0, 16, 0]), "in the checkpoint"),
+        ("block", "column_indices", None, "lacks"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(kind, key, damage, words):
+    layer, twin, _ = layer_and_twin("crowded", 40, 250)
+    state = layer_and_twin(kind, 40, 250)[0].state_dict()
+    tensor = state.pop(key)
+    if damage:
+        state[key] = damage(tensor)
+    with pytest.raises(RuntimeError, match=words):
+        layer.load_state_dict(state)
+    assert torch.equal(layer.to_dense().weight, twin.weight)
+
+
+def test_damaged_indices_never_reach_a_kernel():
+    layer, _, _ = layer_and_twin("csr", 40, 400)
+    layer(torch.randn(1, 400))
+    layer.column_indices[-1] = 2**30
+    with pytest.raises(ValueError, match="stored pattern is malformed"):
+        layer(torch.randn(1, 400))
