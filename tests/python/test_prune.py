@@ -143,6 +143,16 @@ def test_pruning_further_counts_the_whole_weight(rule):
     assert model[0].mask().sum() == 400
 
 
+def test_a_fused_mlp_is_taken_apart():
+    model, x = mlp(), torch.randn(4, 16)
+    thinly.sparsify(model, fuse=True)
+    y = model(x)
+    report = thinly.prune(model)
+    assert type(model) is nn.Sequential
+    assert not any(layer.fused for layer in report.layers)
+    assert_close(model(x), y)
+
+
 def test_unsafe_layers_are_skipped_by_name():
     model = nn.ModuleDict(
         {

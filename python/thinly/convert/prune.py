@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
@@ -63,7 +64,8 @@ def prune(
     }
     for name, pattern in patterns.items():
         _convert(name, layers[name], pattern)
-    report = describe({n: m for n, m in layers.items() if n not in reasons}, {})
+    update_fusions(model, {layers[name] for name in patterns}, fuse=False)
+    report = describe(model, {n: m for n, m in layers.items() if n not in reasons}, {})
     report.skipped.update(reasons)
     return report
 
