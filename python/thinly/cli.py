@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,8 @@ from rich.console import Console
 
 from thinly.bench import output, shape
 from thinly.bench.cases import BenchmarkError, Case, Suite
-from thinly.bench.suites import SUITES
+from thinly.bench.csr_peer import dlmc_files
+from thinly.bench.suites import SUITES, cpu
 from thinly.bench.timer import Timer
 
 app = typer.Typer(
@@ -85,11 +87,20 @@ def bench(
     json: Annotated[
         Path, typer.Option(help="The results file. Other suites' results in it are kept.")
     ] = Path("thinly-bench.json"),
+    data: Annotated[
+        Path | None, typer.Option(help="For the cpu suite: a folder of DLMC patterns.")
+    ] = None,
     device: DeviceOption = None,
 ) -> None:
     """Check thinly's results, and time it beside its peers."""
     console, where = _console(), _device(device)
     chosen = _named_suites(suites or [], where)
+    if data is not None:
+        if "cpu" not in chosen:
+            raise ValueError(
+                "only the cpu suite reads --data; run `thinly bench cpu --data FOLDER`"
+            )
+        chosen["cpu"] = replace(chosen["cpu"], run=partial(cpu.run, dlmc=dlmc_files(data)))
     if layer is not None:
         sizes = shape.parse_shape(layer)
         precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"
@@ -116,8 +127,10 @@ def _named_suites(names: list[str], device: torch.device) -> dict[str, Suite]:
     for name in names:
         if name != "all" and name not in SUITES:
             raise ValueError(f"there is no suite {name!r}; use one of {', '.join(SUITES)}, or all")
-        if name not in runnable and not (name == "all" and runnable):
-            raise ValueError(f"`bench {name}` needs a CUDA GPU; on the CPU, use --shape")
+        if name not in runnable and name != "all":
+            raise ValueError(
+                f"`bench {name}` needs a CUDA GPU; on the CPU, use `bench cpu` or --shape"
+            )
     return runnable if "all" in names else {name: SUITES[name] for name in names}
 
 

@@ -1,7 +1,7 @@
 """The named suites."""
 
 from thinly.bench.cases import Suite
-from thinly.bench.suites import fp8, mlp, product, recipes, step, tile
+from thinly.bench.suites import cpu, fp8, mlp, product, recipes, step, tile
 
 SUITES = {
     "product": Suite("the 2:4 product on nine shapes, beside cuSPARSELt and dense", product.run),
@@ -10,4 +10,5 @@ SUITES = {
     "fp8": Suite("the FP8 2:4 product on nine shapes, beside dense FP8", fp8.run),
     "recipes": Suite("ViT-L and Llama-8B MLPs: fused, MVUE and FP8", recipes.run),
     "step": Suite("a DINOv2-L training step (needs transformers)", step.run),
+    "cpu": Suite("layers in fp32, beside dense and torch's CSR", cpu.run, "cpu"),
 }
