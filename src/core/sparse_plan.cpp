@@ -27,24 +27,27 @@ bool decodes_in_place(const Target& target, const Pattern& pattern, const Proble
   return (2 + 0.5 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
 }
 
-/// The density above which expanding for a dense product is faster.
-double break_even(const Pattern& pattern, const Problem& problem) {
+/// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the
+/// vector units, and three times that in bf16, for which processors with AVX-512 have instructions.
+bool sparse_is_faster(const Target& target, const Pattern& pattern, const Problem& problem) {
   // With few tokens, writing the dense matrix alone costs more than the sparse product.
   constexpr int64_t kTokensToRepayExpansion = 32;
-  if (problem.tokens <= kTokensToRepayExpansion && pattern.format == Format::kBlock) return 1e9;
-  if (pattern.format == Format::kBlock) return 0.85;
-  if (problem.product == Product::kSampled) return 0.3;
-  if (problem.product == Product::kTransposed) return 0.45;
-  if (pattern.format == Format::kTwoFour || problem.tokens <= kTokensToRepayExpansion) return 1e9;
-  return 0.55;
+  const bool blocks = pattern.format == Format::kBlock;
+  const bool forward = problem.product == Product::kLinear;
+  if (problem.tokens <= kTokensToRepayExpansion && (blocks || forward)) return true;
+
+  const bool fast_dense = target.backend == Backend::kAvx512 && problem.dtype == DType::kBFloat16;
+  const double cost = density_of(pattern) * (fast_dense ? 3 : 1);
+  if (blocks) return cost <= 0.85;
+  if (forward) return pattern.format == Format::kTwoFour ? !fast_dense : cost <= 0.55;
+  return cost <= (problem.product == Product::kTransposed ? 0.51 : 0.3);
 }
 
 int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
   const DType dtype = problem.dtype;
   if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
-    const int64_t features = round_up(pattern.cols, two_four::kRecordSide);
-    return cpu::repacked_bytes(pattern, dtype) +
-           cpu::panels_bytes(target.backend, dtype, problem.tokens, features);
+    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols)
+        .bytes(round_up(pattern.cols, kWordCols));
   }
   const bool transposed = problem.product == Product::kTransposed;
   const bool reordered =
@@ -76,15 +79,15 @@ Plan sparse_plan(const Target& target, const Pattern& pattern, const Problem& pr
             conversion_workspace(target, pattern) +
                 cpu::few_tokens_bytes(problem.dtype, problem.tokens, pattern.cols)};
   }
-  const bool repacks = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
-  return {Kernel::kCpuPanels, pattern.has_bitmask() && !repacks,
+  const bool reads_bits = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
+  return {Kernel::kCpuPanels, pattern.has_bitmask() && !reads_bits,
           panels_workspace(target, pattern, problem)};
 }
 
 Plan plan(const Target& target, const Pattern& pattern, const Problem& problem) {
   check_sizes(pattern);
   if (!target.is_cpu()) return {.reason = kNoGpuKernel};
-  if (density_of(pattern) > break_even(pattern, problem)) {
+  if (!sparse_is_faster(target, pattern, problem)) {
     return {.reason = "it keeps so many weights that a dense product is faster"};
   }
   return sparse_plan(target, pattern, problem);

@@ -3,7 +3,6 @@
 
 #include "cpu/panel_plan.h"
 #include "formats/sparse_layout.h"
-#include "formats/two_four_layout.h"
 
 namespace thinly::cpu {
 
@@ -62,12 +61,6 @@ THINLY_INLINE constexpr int64_t wide_values_bytes(const sparse::Pattern& pattern
 /// Room for a few tokens, widened and padded to whole words of a bitmask.
 THINLY_INLINE constexpr int64_t few_tokens_bytes(DType dtype, int64_t tokens, int64_t features) {
   return tokens * round_up(features, sparse::kWordCols) * wide_bytes(dtype);
-}
-
-/// Room for a 2:4 pattern's values in the form that the 2:4 product reads.
-THINLY_INLINE constexpr int64_t repacked_bytes(const sparse::Pattern& pattern, DType dtype) {
-  return two_four::Layout::of(pattern.rows, pattern.cols).records() *
-         (two_four::kRecordValues * size_of(dtype) + two_four::kRecordMetadataBytes);
 }
 
 }  // namespace thinly::cpu

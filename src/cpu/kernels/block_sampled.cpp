@@ -22,16 +22,14 @@ const Piece<W>* pack_strips(const Context& context, const MatrixView& matrix, st
   constexpr int64_t kTaskTokens = 16;
   auto* pieces = reinterpret_cast<Piece<W>*>(room);
   const int64_t tokens = matrix.cols;
-  visit(matrix.dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<Wide<T>, W>) {
-      parallel(context, ceil_div(tokens, kTaskTokens), [&](int64_t task) {
-        const int64_t token = task * kTaskTokens;
-        for (int64_t strip = 0; strip * kStripFeatures < matrix.rows; ++strip) {
-          load_lines<T>(matrix, strip * kStripFeatures, token, smaller(tokens - token, kTaskTokens),
-                        pieces + strip * tokens + token);
-        }
-      });
-    }
+  visit_narrow<W>(matrix.dtype, [&]<class T>(T) {
+    parallel(context, ceil_div(tokens, kTaskTokens), [&](int64_t task) {
+      const int64_t token = task * kTaskTokens;
+      for (int64_t strip = 0; strip * kStripFeatures < matrix.rows; ++strip) {
+        load_lines<T>(matrix, strip * kStripFeatures, token, smaller(tokens - token, kTaskTokens),
+                      pieces + strip * tokens + token);
+      }
+    });
   });
   return pieces;
 }

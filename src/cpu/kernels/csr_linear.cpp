@@ -12,6 +12,7 @@ using sparse::LinearCall;
 using sparse::Pattern;
 
 constexpr int kSlabRows = 256;
+constexpr int kRowsAhead = 6;
 
 template <class W, int kVectors>
 THINLY_INLINE void add_entry(Line<W, kVectors>& sum, const Line<W, kVectors>& x, W value) {
@@ -45,13 +46,24 @@ void add_step(const int64_t* offsets, int64_t rows, const int32_t* columns, cons
               const Line<W, kVectors>* x, Line<W, kVectors>* sums, int64_t* cursors,
               int64_t limit) {
   for (int64_t row = 0; row < rows; ++row) {
-    Line<W, kVectors> sum = sums[row];
+    // Each row is a stream of its own, and they are too many for the hardware to follow.
+    const int64_t ahead = cursors[smaller(row + kRowsAhead, rows - 1)];
+    for (const int64_t entry : {ahead, ahead + 16}) {
+      __builtin_prefetch(columns + entry);
+      __builtin_prefetch(values + entry);
+    }
+    Line<W, kVectors> even = sums[row];
+    Line<W, kVectors> odd = {};
     int64_t i = cursors[row];
-    for (const int64_t end = offsets[row + 1]; i < end && columns[i] < limit; ++i) {
-      add_entry(sum, x[columns[i]], values[i]);
+    for (const int64_t end = offsets[row + 1]; i < end && columns[i] < limit;) {
+      add_entry(even, x[columns[i]], values[i]);
+      if (++i == end || columns[i] >= limit) break;
+      add_entry(odd, x[columns[i]], values[i]);
+      ++i;
     }
     cursors[row] = i;
-    sums[row] = sum;
+    add_entry(even, odd, W{1});
+    sums[row] = even;
   }
 }
 

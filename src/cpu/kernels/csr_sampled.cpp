@@ -68,8 +68,8 @@ void sample(const Context& context, const SampledCall& call, const Rounds& round
   std::byte* room = room_for_operands(call);
   for (int64_t token = 0; token < call.lhs.cols; token += rounds.tokens) {
     const MatrixView left = rows_of(call.lhs.t(), token, rounds.tokens);
-    const auto* lhs = P::pack(context, left, room);
-    const auto* rhs = P::pack(context, rows_of(call.rhs.t(), token, rounds.tokens),
+    const auto* lhs = P::pack(context, left, pattern.rows, room);
+    const auto* rhs = P::pack(context, rows_of(call.rhs.t(), token, rounds.tokens), pattern.cols,
                               room + rounds.bytes(pattern.rows));
     parallel_ranges(context, ceil_div(pattern.kept, kBatch), [&](int64_t begin, int64_t end) {
       const int64_t row = row_of(pattern, begin * kBatch);

@@ -5,14 +5,6 @@ namespace {
 
 constexpr int64_t kTaskValues = 4096;
 
-/// `visit`, for the dtypes whose sums are kept in W.
-template <class W, class Visitor>
-void visit_narrow(DType dtype, const Visitor& visitor) {
-  visit(dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<Wide<T>, W>) visitor(T{});
-  });
-}
-
 template <class Task>
 void over_values(const Context& context, int64_t count, const Task& task) {
   parallel_ranges(context, ceil_div(count, kTaskValues), [&](int64_t begin, int64_t end) {
@@ -37,9 +29,9 @@ struct Mapping {
 
 template <class W, int kVectors>
 const Line<W, kVectors>* Panels<W, kVectors>::pack(const Context& context, const MatrixView& x,
-                                                   std::byte* room) {
+                                                   int64_t features, std::byte* room) {
   visit_narrow<W>(x.dtype, [&]<class T>(T) {
-    pack_panels<T, kVectors>(context, x, x.cols, {room, size_t{0}});
+    pack_panels<T, kVectors>(context, x, features, {room, size_t{0}});
   });
   return reinterpret_cast<const Line<W, kVectors>*>(room);
 }

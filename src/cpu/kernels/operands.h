@@ -27,6 +27,14 @@ void visit_wide(DType dtype, const Visitor& visitor) {
   dtype == DType::kFloat64 ? visitor(double{}) : visitor(float{});
 }
 
+/// `visit`, for the dtypes whose sums are kept in W.
+template <class W, class Visitor>
+void visit_narrow(DType dtype, const Visitor& visitor) {
+  visit(dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Wide<T>, W>) visitor(T{});
+  });
+}
+
 /// Calls `visitor(Line<W, kVectors>{})` with the lines that the rounds use.
 template <class Visitor>
 void visit_line(DType dtype, const Rounds& rounds, const Visitor& visitor) {
@@ -37,9 +45,9 @@ void visit_line(DType dtype, const Rounds& rounds, const Visitor& visitor) {
 
 template <class W, int kVectors>
 struct Panels {
-  /// As `pack_panels`, with a line for each of x's features.
+  /// As `pack_panels`.
   static const Line<W, kVectors>* pack(const Context& context, const MatrixView& x,
-                                       std::byte* room);
+                                       int64_t features, std::byte* room);
   /// As `store_lines`.
   static void store(const Line<W, kVectors>* lines, int64_t count, const MutableMatrixView& y,
                     int64_t token, int64_t feature);
@@ -105,7 +113,7 @@ void multiply_rounds(const Context& context, const sparse::LinearCall& call, con
   for (int64_t token = 0; token < call.x.rows; token += rounds.tokens) {
     const MutableMatrixView y = rows_of(call.y, token, rounds.tokens);
     const auto* lines = Panels<W, kVectors>::pack(context, rows_of(call.x, token, rounds.tokens),
-                                                  room_for_operands(call));
+                                                  call.x.cols, room_for_operands(call));
     over_panels(context, ceil_div(y.rows, kTokens), shares,
                 [&](int64_t panel, int64_t first, int64_t last) {
                   multiply(lines + panel * call.x.cols, y, panel * kTokens, first, last);

@@ -14,13 +14,13 @@ void sparse_gather(const Context& context, const sparse::Pattern& pattern, const
 void csr_linear(const Context& context, const sparse::LinearCall& call);
 void block_linear(const Context& context, const sparse::LinearCall& call);
 void few_tokens_linear(const Context& context, const sparse::LinearCall& call);
-void repacked_linear(const Context& context, const sparse::LinearCall& call);
+void two_four_fixed_linear(const Context& context, const sparse::LinearCall& call);
 void csr_sampled(const Context& context, const sparse::SampledCall& call);
 void block_sampled(const Context& context, const sparse::SampledCall& call);
 
 inline void sparse_linear(const Context& context, const sparse::LinearCall& call) {
   if (call.plan.kernel == sparse::Kernel::kCpuFewTokens) return few_tokens_linear(context, call);
-  if (call.pattern.format == sparse::Format::kTwoFour) return repacked_linear(context, call);
+  if (call.pattern.format == sparse::Format::kTwoFour) return two_four_fixed_linear(context, call);
   (call.pattern.format == sparse::Format::kBlock ? block_linear : csr_linear)(context, call);
 }
 
