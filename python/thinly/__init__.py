@@ -14,6 +14,7 @@ from thinly.layers.sparse_linear import SparseLinear
 from thinly.recipe import Recipe
 from thinly.records import LayerReport, Report
 from thinly.sparsifiers import NM, Blocks, Magnitude, Random, Threshold, Transposable
+from thinly.tuning.tune import tune
 
 __version__ = "0.1.0"
 
@@ -39,4 +40,5 @@ __all__ = [
     "prune",
     "report",
     "sparsify",
+    "tune",
 ]

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from thinly.bench import output, shape
 from thinly.bench.cases import BenchmarkError, Case, Suite
-from thinly.bench.csr_peer import dlmc_files
+from thinly.bench.csr_peer import read_dlmc
 from thinly.bench.suites import SUITES, cpu
 from thinly.bench.timer import Timer
 
@@ -100,7 +100,7 @@ def bench(
             raise ValueError(
                 "only the cpu suite reads --data; run `thinly bench cpu --data FOLDER`"
             )
-        chosen["cpu"] = replace(chosen["cpu"], run=partial(cpu.run, dlmc=dlmc_files(data)))
+        chosen["cpu"] = replace(chosen["cpu"], run=partial(cpu.run, dlmc=read_dlmc(data)))
     if layer is not None:
         sizes = shape.parse_shape(layer)
         precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"

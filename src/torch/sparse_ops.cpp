@@ -70,12 +70,12 @@ MutableVectorView flat(const Tensor& contiguous) {
   return {contiguous.data_ptr(), dtype_of(contiguous), contiguous.numel()};
 }
 
-/// The kernel, whether it needs CSR, and why it expands.
+/// The kernel, whether it needs CSR, and its back end or else why it expands.
 std::tuple<int64_t, bool, std::string> plan(const Shape& sizes, int64_t product, int64_t dtype,
-                                            int64_t tokens, int64_t device) {
+                                            int64_t tokens, int64_t device, bool never_expand) {
   const Target target = device < 0 ? target_of(Device::kCpu)
                                    : Call(Device::kCuda, static_cast<int32_t>(device)).target();
-  const sparse::Plan chosen = sparse::plan(
+  const sparse::Plan chosen = (never_expand ? sparse::sparse_plan : sparse::plan)(
       target, sized(sizes), {static_cast<sparse::Product>(product), dtype_from(dtype), tokens});
   return {static_cast<int64_t>(chosen.kernel), chosen.needs_csr,
           chosen.reason != nullptr ? chosen.reason : name_of(target.backend)};
@@ -182,8 +182,8 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def(
-      "sparse_plan(int[] sizes, int product, int dtype, int tokens, int device) "
-      "-> (int, bool, str)");
+      "sparse_plan(int[] sizes, int product, int dtype, int tokens, int device, "
+      "bool never_expand) -> (int, bool, str)");
   m.def("sparse_linear(" THINLY_PATTERN
         ", Tensor values, Tensor x, Tensor? bias, bool column_major) -> Tensor");
   m.def("sparse_sampled(" THINLY_PATTERN ", Tensor left, Tensor right) -> Tensor");

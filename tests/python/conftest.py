@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from thinly._library import BACKENDS, forced_backend
+from thinly.ops import _planned
 from thinly.ops._two_four_native import plans
 
 settings.register_profile(
@@ -33,6 +34,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_tuned(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("THINLY_CACHE", str(tmp_path_factory.getbasetemp() / "tuning"))
+    monkeypatch.setattr(_planned, "choices", {})
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,7 +2,7 @@
 
 import gzip
 import warnings
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 
 import torch
@@ -54,25 +54,21 @@ def _csr(dense: Tensor) -> Tensor:
         )
 
 
-def dlmc_files(folder: Path) -> list[Path]:
+def read_dlmc(folder: Path) -> list[tuple[str, ops.Csr]]:
+    """The name and the pattern of each file under the folder."""
     files = sorted([*folder.rglob("*.smtx"), *folder.rglob("*.smtx.gz")])
     if not files:
         raise ValueError(f"--data is {folder}; name a folder of DLMC files, *.smtx or *.smtx.gz")
-    return files
+    return [(path.name.partition(".smtx")[0], _read_pattern(path)) for path in files]
 
 
-def dlmc_masks(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Each file is text: `rows, cols, kept`, then the CSR offsets, then the columns."""
-    for path in files:
-        try:
-            content = path.read_bytes()
-            content = gzip.decompress(content) if path.suffix == ".gz" else content
-            rows, cols, kept, *rest = map(int, content.replace(b",", b" ").split())
-            offsets, columns = (
-                torch.tensor(part, dtype=torch.int64)
-                for part in (rest[: rows + 1], rest[rows + 1 :])
-            )
-            mask = ops.Csr((rows, cols), offsets, columns, torch.ones(kept)).to_dense() != 0
-        except (EOFError, OSError, RuntimeError, ValueError) as error:
-            raise ValueError(f"{path} is not a DLMC file: {error}") from None
-        yield path.name.partition(".smtx")[0], mask
+def _read_pattern(path: Path) -> ops.Csr:
+    """The file is text: `rows, cols, kept`, then the CSR offsets, then the columns."""
+    try:
+        content = path.read_bytes()
+        content = gzip.decompress(content) if path.suffix == ".gz" else content
+        rows, cols, kept, *rest = map(int, content.replace(b",", b" ").split())
+        indices = torch.tensor(rest, dtype=torch.int64)
+        return ops.Csr((rows, cols), indices[: rows + 1], indices[rows + 1 :], torch.ones(kept))
+    except (EOFError, OSError, RuntimeError, ValueError, zlib.error) as error:
+        raise ValueError(f"{path} is not a DLMC file: {error}") from None

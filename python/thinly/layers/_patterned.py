@@ -1,6 +1,6 @@
 """What the layers with a fixed pattern share: its buffers, loading it, and the ranks agreeing."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,15 +19,16 @@ _DTYPES = {
     "column_indices": torch.int32,
 }
 
-# A report describes the kernels of a training batch, and not those for a few tokens.
-_REPORTED_TOKENS = 512
-
 
 class Patterned(Layer):
     """Its buffers are `pattern_shape`, and `bitmask` or `row_offsets` and `column_indices`."""
 
     _sizes: tuple[int, ...]
     _main_parameter: str
+    # What each of the core's products computes here, the output first.
+    _products: ClassVar[dict[int, str]]
+    # A report describes the kernels of a training batch, unless `tune` has seen another size.
+    _reported_rows = 512
 
     # FSDP2 sets this.
     _is_fsdp_managed_module = False
@@ -63,7 +64,7 @@ class Patterned(Layer):
     def _drop_pattern(self) -> None:
         for name in _DTYPES:
             self._buffers.pop(name, None)
-        for name in ("_sizes", "_name", "_ranks_agree"):
+        for name in ("_sizes", "_name", "_ranks_agree", "_reported_rows"):
             vars(self).pop(name, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -128,13 +129,17 @@ class Patterned(Layer):
         device = pattern.first.device if assign else self._pattern().first.device
         self._set_pattern(pattern.to(device, copy=True), in_place=not assign)
 
-    def _report(self, name: str, operand: Tensor, products: dict[int, str]) -> LayerReport:
-        """`products` names what each of the core's products computes here, the output first."""
-        pattern = self._pattern()
+    def _tokens(self, rows: int) -> int:
+        """What the core counts as its products' tokens, for an input of so many rows."""
+        return rows
+
+    def _describe(self, name: str) -> LayerReport:
+        pattern, products = self._pattern(), self._products
+        operand, tokens = getattr(self, self._main_parameter), self._tokens(self._reported_rows)
         kernel, reason, kept = "none", "it is on the meta device", pattern.slots
         if not pattern.first.is_meta:
             dtype, kept = compute_dtype(operand), pattern.count_kept()
-            plans = [_planned.plan(pattern, p, dtype, _REPORTED_TOKENS) for p in products]
+            plans = [_planned.plan(pattern, p, dtype, tokens) for p in products]
             dense = {
                 result: plan[2]
                 for result, plan in zip(products.values(), plans, strict=True)

@@ -1,7 +1,7 @@
 """Layers with a dense weight and a fixed mask on their input or their output."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,6 @@ from thinly.layers.base import Layer, SharedWeights, dense_linear
 from thinly.ops import _pattern, _planned
 from thinly.ops._differentiable import expand, gather, linear, sampled
 from thinly.ops._pattern import BLOCK, Pattern
-from thinly.records import LayerReport
 
 Self = TypeVar("Self", bound="_MaskedTokens")
 
@@ -28,7 +27,6 @@ class _MaskedTokens(Patterned):
 
     _main_parameter = "weight"
     _side: str
-    _products: dict[int, str]
 
     def __init__(self, weight: Any, bias: Any, mask: Any) -> None:
         super().__init__()
@@ -102,8 +100,9 @@ class _MaskedTokens(Patterned):
                 f"is not that of a mask of (tokens, {self._width()})"
             )
 
-    def _describe(self, name: str) -> LayerReport:
-        return self._report(name, self.weight, self._products)
+    def _tokens(self, rows: int) -> int:
+        # The weight is the dense operand of every product.
+        return self.out_features if self._side == "in" else self.in_features
 
     def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
         if masked:
@@ -123,7 +122,7 @@ class SparseInputLinear(_MaskedTokens):
     """`y = (x * mask) W^T + b`. The mask is (tokens, in), and repeats over leading dimensions."""
 
     _side = "in"
-    _products = {  # noqa: RUF012
+    _products: ClassVar = {
         _planned.LINEAR: "the output",
         _planned.SAMPLED: "the input gradient",
         _planned.TRANSPOSED: "the weight gradient",
@@ -141,7 +140,7 @@ class SparseOutputLinear(_MaskedTokens):
     """`y = (x W^T + b) * mask`. The mask is (tokens, out), and repeats over leading dimensions."""
 
     _side = "out"
-    _products = {  # noqa: RUF012
+    _products: ClassVar = {
         _planned.SAMPLED: "the output",
         _planned.LINEAR: "the input gradient",
         _planned.TRANSPOSED: "the weight gradient",

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,6 @@ from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.ops import _differentiable, _pattern, _planned
 from thinly.ops._pattern import CSR, Pattern
 from thinly.ops.csr import check_values
-from thinly.records import LayerReport
-
-_PRODUCTS = {
-    _planned.LINEAR: "the output",
-    _planned.TRANSPOSED: "the input gradient",
-    _planned.SAMPLED: "the weight gradient",
-}
 
 
 class SparseLinear(Patterned):
@@ -38,6 +31,11 @@ class SparseLinear(Patterned):
     values: nn.Parameter
 
     _main_parameter = "values"
+    _products: ClassVar = {
+        _planned.LINEAR: "the output",
+        _planned.TRANSPOSED: "the input gradient",
+        _planned.SAMPLED: "the weight gradient",
+    }
     _dense_class: type[nn.Module] = nn.Linear
 
     def __init__(
@@ -263,9 +261,6 @@ class SparseLinear(Patterned):
         values.grad = None
         values.data = values.new_zeros(0, dtype=torch.complex64)
         values.data = room
-
-    def _describe(self, name: str) -> LayerReport:
-        return self._report(name, self.values, _PRODUCTS)
 
     def _uses_torch_sparse(self) -> bool:
         return _planned.uses_torch_sparse(self._pattern())

@@ -34,12 +34,20 @@ _gather = _operator("sparse_gather")
 # By the address of a pattern: the dense matrices to which its sampled products are added.
 watchers: dict[int, list[Tensor]] = {}
 
+# What `tune` has found on the CPU, by sizes, product, dtype and tokens: whether to run sparse.
+choices: dict[tuple[tuple[int, ...], int, torch.dtype, int], bool] = {}
+
 
 def plan(pattern: Pattern, product: int, dtype: torch.dtype, tokens: int) -> tuple[int, bool, str]:
     """The kernel, whether it needs indices, and its back end or else why it expands."""
     first = pattern.first
     device = device_index(first.device) if first.is_cuda else -1
-    return _plan(pattern.sizes, product, DTYPES.index(dtype), tokens, device)
+    sparse = (
+        choices.get((pattern.sizes, product, dtype, tokens)) if choices and device < 0 else None
+    )
+    if sparse is False:
+        return EXPAND, False, "tuning found a dense product faster"
+    return _plan(pattern.sizes, product, DTYPES.index(dtype), tokens, device, bool(sparse))
 
 
 def uses_torch_sparse(pattern: Pattern) -> bool:

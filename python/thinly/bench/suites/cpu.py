@@ -1,24 +1,25 @@
 """Whole layer calls on the CPU in fp32, beside dense and torch's CSR."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_product
-from thinly.bench.csr_peer import TorchCsr, dlmc_masks
+from thinly.bench.csr_peer import TorchCsr
 from thinly.bench.passes import Passes
 from thinly.bench.timer import Timer, Variant
 from thinly.convert.reporting import report
 from thinly.layers.sparse_linear import SparseLinear
+from thinly.ops import Csr
 from thinly.sparsifiers import NM, Blocks, Random
 
 TOKENS = 512
 SHAPES = [(3072, 768), (768, 3072)]
+ONE_TOKEN_SHAPE = (4096, 4096)
 CSR = "torch CSR"
 
 Rule = Callable[[Tensor], Tensor]
@@ -38,7 +39,7 @@ _TRAINING: list[tuple[str, Rule, str, float, float]] = [
 ]
 
 
-def run(timer: Timer, dlmc: list[Path] | None = None) -> Iterator[Case]:
+def run(timer: Timer, dlmc: Sequence[tuple[str, Csr]] = ()) -> Iterator[Case]:
     # A CPU has no clock to settle, but it has neighbours: many short bursts give a steady median.
     timer = replace(timer, burst_seconds=timer.burst_seconds / 5, rounds=3 * timer.rounds)
     for shape in SHAPES:
@@ -50,13 +51,15 @@ def run(timer: Timer, dlmc: list[Path] | None = None) -> Iterator[Case]:
         times = _inference(timer, [Random(0.9)(torch.empty(shape))], TOKENS)
         yield Case(f"unstructured 90%, {size}, forward", times, "dense", 2.8, 4.5)
 
-    masks = [Random(0.8, seed)(torch.empty(4096, 4096)) for seed in range(8)]
+    masks = [Random(0.8, seed)(torch.empty(ONE_TOKEN_SHAPE)) for seed in range(8)]
     times = _inference(timer, masks, 1)
     faster = min(("dense", CSR), key=times.__getitem__)
-    yield Case("unstructured 80%, 8 of 4096 x 4096, 1 token", times, faster, 1.0, 1.5)
+    yield Case(
+        "unstructured 80%, 8 of {} x {}, 1 token".format(*ONE_TOKEN_SHAPE), times, faster, 1.0, 1.5
+    )
     yield from _scaling(timer)
     if dlmc:
-        cases = [Case(name, _inference(timer, [mask], 256), CSR) for name, mask in dlmc_masks(dlmc)]
+        cases = [Case(name, _inference(timer, [a.to_dense() != 0], 256), CSR) for name, a in dlmc]
         yield from cases
         yield geometric_mean("DLMC, 256 tokens, forward, geometric mean", cases, 1.8, 3.0)
 
@@ -71,7 +74,7 @@ def _layers(shape: tuple[int, ...], rule: Rule) -> tuple[nn.Linear, SparseLinear
 
 def _fastest(timer: Timer, variant: Callable[[bool], Variant]) -> Variant:
     candidates = {str(copies): variant(copies) for copies in (False, True)}
-    times = replace(timer, rounds=2).measure(candidates)
+    times = replace(timer, rounds=3).measure(candidates)
     return candidates[min(times, key=times.__getitem__)]
 
 

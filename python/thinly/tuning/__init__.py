@@ -1,0 +1,1 @@
+"""Timing a model's layers, and keeping the fastest kernels."""

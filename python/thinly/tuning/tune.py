@@ -1,0 +1,164 @@
+"""Finding the shapes that a sample gives each layer, and tuning the layers at them."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+
+from thinly.bench.timer import Timer
+from thinly.convert.reporting import report
+from thinly.convert.selection import check_model
+from thinly.layers._modes import compute_dtype
+from thinly.layers._patterned import Patterned
+from thinly.layers.base import Layer
+from thinly.ops import _by_torch
+from thinly.records import Report
+from thinly.tuning import products
+from thinly.tuning.cache import Cache, Times
+
+
+@dataclass(frozen=True)
+class _Call:
+    """How a layer was called. `computed` differs from `dtype` under autocast."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    computed: torch.dtype
+    autocast: bool
+
+
+def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Report:
+    """Times each of thinly's layers at the shapes that a sample gives it, beside dense.
+
+    Where a product on a fixed pattern has both a sparse kernel and expansion, each is checked and
+    timed, and the faster is used from then on. Timings are cached on disk. Parameters, gradients,
+    buffers and the random state are left as they were.
+
+    Args:
+        model: A model or a bare layer. Call this under the autocast state that you will use.
+        sample_inputs: A tensor, a sequence of arguments or a dict of keywords.
+        backward: Whether to tune and time the gradients too.
+    """
+    check_model("tune", model)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
+    if not layers:
+        raise ValueError("tune: the model has no sparse layer; call prune or sparsify first")
+    if any(getattr(layer, "_is_fsdp_managed_module", False) for layer in layers.values()):
+        raise ValueError("tune: the model is under FSDP2; tune it before wrapping it")
+    devices = {tensor.device for tensor in model.parameters()}
+    if any(device.type == "meta" for device in devices):
+        raise ValueError("tune: the model is on the meta device; load it first")
+
+    cache, speedups, console = Cache(), {}, Console(stderr=True)
+    gpus = [device for device in devices if device.type == "cuda"]
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        calls = _record_calls(model, list(layers.values()), sample_inputs)
+        quiet = not console.is_terminal
+        try:
+            for name in track(layers, "Tuning", console=console, transient=True, disable=quiet):
+                speedups[name] = _tune_layer(cache, layers[name], calls[layers[name]], backward)
+        finally:
+            cache.save()
+    result = report(model)
+    result.layers = [replace(layer, speedup=speedups[layer.name]) for layer in result.layers]
+    return result
+
+
+def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[Layer, list[_Call]]:
+    if not isinstance(sample, Tensor | Mapping | Sequence) or isinstance(sample, str):
+        raise TypeError(
+            f"tune: sample_inputs is a {type(sample).__name__}; "
+            "pass a tensor, a sequence of arguments or a dict of keywords"
+        )
+    calls: dict[Layer, list[_Call]] = {layer: [] for layer in layers}
+
+    def record(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
+        x = next(itertools.chain(arguments, keywords.values()))
+        if not x.is_nested and x.numel() > 0:
+            autocast = torch.is_autocast_enabled(x.device.type)
+            calls[layer].append(_Call(tuple(x.shape), x.dtype, compute_dtype(x), autocast))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_copied_buffers(model))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(record, with_kwargs=True))
+        if isinstance(sample, Mapping):
+            model(**sample)
+        else:
+            model(*([sample] if isinstance(sample, Tensor) else sample))
+    return calls
+
+
+@contextlib.contextmanager
+def _copied_buffers(model: nn.Module) -> Iterator[None]:
+    """Lets a trial run update running statistics and the like, in copies that are then dropped."""
+    kept = {m: dict(m._buffers) for m in model.modules() if not isinstance(m, Patterned)}
+    try:
+        for module, buffers in kept.items():
+            module._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
+        yield
+    finally:
+        for module, buffers in kept.items():
+            module._buffers.update(buffers)
+
+
+def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) -> float | None:
+    """Its speed over dense in all its calls, or None if it had none or has no dense form."""
+    device = next(layer.parameters()).device
+    timer = Timer(device, burst_seconds=0.01)
+    if not calls or (
+        isinstance(layer, Patterned) and _by_torch.too_large_to_expand(layer._pattern())
+    ):
+        return None
+    totals = {"dense": 0.0, "sparse": 0.0}
+    for call in calls:
+        with torch.autocast(device.type, call.computed if call.autocast else None, call.autocast):
+            identity: object = getattr(layer, "recipe", None)
+            if isinstance(layer, Patterned):
+                pattern = layer._pattern()
+                identity = products.family(pattern)
+                layer._reported_rows = math.prod(call.shape[:-1])
+                tokens = layer._tokens(layer._reported_rows)
+                for product in list(layer._products)[: None if backward else 1]:
+                    with torch.autocast(device.type, enabled=False):
+                        products.choose(timer, cache, pattern, product, call.computed, tokens)
+            trained = [(tuple(p.shape)[1:], p.dtype, p.requires_grad) for p in layer.parameters()]
+            kind = (type(layer).__name__, layer.out_features, layer._describe("").kernel)
+            problem = (kind, identity, trained, call, backward)
+            times = cache.times(
+                device,
+                problem,
+                set(totals),
+                lambda call=call: _time_beside_dense(timer, layer, call, backward),  # type: ignore[misc]
+            )
+        totals = {name: total + times[name] for name, total in totals.items()}
+    return totals["dense"] / totals["sparse"]
+
+
+def _time_beside_dense(timer: Timer, layer: Any, call: _Call, backward: bool) -> Times:
+    x = torch.randn(call.shape, dtype=call.dtype, device=timer.device, requires_grad=backward)
+    grad = x.new_empty(*call.shape[:-1], layer.out_features, dtype=call.computed).normal_()
+
+    def run(module: nn.Module) -> None:
+        with torch.set_grad_enabled(backward):
+            # Not through __call__, so that the user's hooks see nothing.
+            y = module.forward(x)
+        if backward:
+            trained = [p for p in module.parameters() if p.requires_grad]
+            torch.autograd.grad(y, [x, *trained], grad, allow_unused=True)
+        torch.clear_autocast_cache()
+
+    dense = layer.to_dense()
+    with torch.cuda.device(timer.device) if x.is_cuda else contextlib.nullcontext():
+        return timer.measure(
+            {"dense": lambda _: run(dense), "sparse": lambda _: run(layer)}, graph=False
+        )

@@ -1,0 +1,140 @@
+"""The tuner, and SparTA's interface over it. A stand-in clock decides what is faster."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import thinly
+from patterns import KINDS, check_layer, layer_and_twin, random_mask
+from thinly.bench.timer import Timer
+from thinly.compat import sparta
+from thinly.ops import _planned
+
+
+@pytest.fixture(autouse=True)
+def clock(tmp_path, monkeypatch):
+    """The microseconds that each variant is said to take, and how many were timed."""
+    times = {"sparse": 1.0, "expand": 2.0, "dense": 3.0, "timed": 0}
+
+    def measure(self, variants, **_):
+        times["timed"] += 1
+        for variant in variants.values():
+            variant(0)
+        return {name: times[name] for name in variants}
+
+    monkeypatch.setenv("THINLY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Timer, "measure", measure)
+    return times
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("expand", [0.5, 2.0])
+def test_the_faster_way_is_kept_and_is_right(backend, dtype, clock, kind, expand):
+    clock["expand"] = expand
+    layer, twin, mask = layer_and_twin(kind, 50, 200, backend, dtype)
+    x = torch.randn(2, 35, 200).to(backend, dtype)
+    (record,) = thinly.tune(layer, x, backward=True).layers
+    assert record.speedup == 3
+    assert (record.reason is None) == (expand > 1 and backend.type == "cpu")
+    assert (record.kernel == "expand") == (record.reason is not None)
+    for tokens in x, x[0, :3]:
+        check_layer(layer, twin.weight, mask, tokens)
+
+
+def test_a_model_is_left_as_it_was(device):
+    masked = thinly.SparseOutputLinear.from_dense(nn.Linear(8, 8), random_mask("bitmask", 6, 8))
+    parts = [nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 8), masked]
+    model, x = nn.Sequential(*parts).to(device), torch.randn(6, 8, device=device)
+    thinly.prune(model, thinly.Magnitude(0.5), include="0")
+    thinly.sparsify(model, include="3")
+    model[0].add_module("unused", thinly.SparseLinear(4, 4, device=device))
+    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    for sample in x, [x], {"input": x}:
+        with torch.autocast(device.type, torch.bfloat16, enabled=sample is x):
+            report = thinly.tune(model, sample, backward=True)
+        assert [layer.speedup for layer in report.layers] == [3, None, 3, 3]
+    assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), random)
+    assert all(p.grad is None for p in model.parameters())
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_each_problem_is_timed_once_and_then_comes_from_the_cache(clock):
+    model, x = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))), torch.randn(40, 32)
+    thinly.prune(model, thinly.Magnitude(0.8))
+    clock["expand"] = 0.5
+    first = thinly.tune(model, x)
+    assert clock["timed"] == 2
+    _planned.choices.clear()
+    assert thinly.report(model).layers[0].kernel != "expand"
+    assert thinly.tune(model, x) == first
+    assert first.layers[0].kernel == "expand"
+    assert clock["timed"] == 2
+
+
+@pytest.mark.parametrize("content", ["{", "[1]", '{"a": {"b": "c"}}', '{"a": {"b": 0}}'])
+def test_a_damaged_cache_is_replaced_with_a_notice(tmp_path, content):
+    file = tmp_path / "cache" / "tuning.json"
+    file.parent.mkdir()
+    file.write_text(content)
+    with pytest.warns(UserWarning, match="cannot be read"):
+        thinly.tune(layer_and_twin("bitmask", 8, 8)[0], torch.ones(2, 8))
+    assert len(json.loads(file.read_text())) == 2
+
+
+def test_an_unwritable_cache_gives_a_notice(tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="cannot write"):
+        assert thinly.tune(layer_and_twin("bitmask", 8, 8)[0], torch.ones(2, 8)).layers[0].speedup
+
+
+def test_a_wrong_kernel_is_never_chosen(monkeypatch):
+    right = _planned._linear
+    monkeypatch.setattr(_planned, "_linear", lambda *arguments: right(*arguments) * 1.001)
+    with pytest.raises(RuntimeError, match="wrong numbers"):
+        thinly.tune(layer_and_twin("bitmask", 16, 16)[0], torch.ones(20, 16))
+    assert not _planned.choices
+
+
+def test_bad_arguments_are_explained():
+    with pytest.raises(ValueError, match="no sparse layer"):
+        thinly.tune(nn.Linear(2, 2), torch.ones(2))
+    with pytest.raises(TypeError, match="pass a tensor"):
+        thinly.tune(thinly.SparseLinear(2, 2), 3)
+
+
+@pytest.mark.parametrize("side", ["input", "weight", "output"])
+@pytest.mark.parametrize("number", [torch.float32, torch.int8])
+def test_spartas_layer(device, side, number):
+    raw = nn.Linear(40, 24).requires_grad_(number.is_floating_point)
+    raw.weight.data = torch.randint(-128, 128, (24, 40)).to(device, number)
+    raw.bias.data = torch.randint(-128, 128, (24,)).to(device, number)
+    x = torch.randint(-128, 128, (7, 40)).to(device, number)
+    masks = {"input": torch.ones(7, 40), "weight": torch.ones(24, 40), "output": torch.ones(7, 24)}
+    masks[side] = random_mask("bitmask", *masks[side].shape)
+    layer = sparta.nn.SparseLinear(raw, **{f"{side}_mask": masks[side]})
+    weight, bias = raw.weight.cpu().double() * masks["weight"], raw.bias.cpu().double()
+    exact = F.linear(x.cpu().double() * masks["input"], weight, bias) * masks["output"]
+    assert torch.equal(layer(x).cpu().double(), exact)
+    report = sparta.tune(layer, sample_inputs=[x], algo="rand", max_trials=3)
+    assert len(report.layers) == layer(x).requires_grad == number.is_floating_point
+    assert layer(x).dtype is (torch.int32 if number is torch.int8 else number)
+    assert torch.equal(layer(x).cpu().double(), exact)
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {},
+        {"weight_mask": torch.ones(3, 5), "input_mask": torch.ones(2, 5)},
+        {"weight_mask": torch.ones(5, 3)},
+    ],
+)
+def test_spartas_layer_needs_one_mask_of_the_right_shape(masks):
+    with pytest.raises(ValueError, match=r"\(3, 5\)"):
+        sparta.nn.SparseLinear(nn.Linear(5, 3), **masks)
