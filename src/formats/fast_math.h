@@ -11,6 +11,9 @@ namespace thinly {
 THINLY_INLINE float magnitude(float x) { return fabsf(x); }
 THINLY_INLINE double magnitude(double x) { return fabs(x); }
 
+THINLY_INLINE float with_sign_of(float size, float x) { return copysignf(size, x); }
+THINLY_INLINE double with_sign_of(double size, double x) { return copysign(size, x); }
+
 THINLY_INLINE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -50,12 +50,6 @@ struct Pick {
     past[1] = point >= two;
     past[2] = point >= three;
   }
-
-  template <class V>
-  THINLY_INLINE V of(V a, V b, V c, V d) const {
-    return past[1] ? (past[2] ? d : c) : (past[0] ? b : a);
-  }
-  THINLY_INLINE W of(const W (&four)[4]) const { return of(four[0], four[1], four[2], four[3]); }
 };
 
 template <class W>
@@ -83,20 +77,23 @@ THINLY_INLINE Kept<W> sample_group(const W (&x)[4], uint32_t random) {
   const W far[2] = {1 + odds[2] + odds[3], 1 + odds[0] + odds[1]};
   const W brackets[4] = {far[0] + odds[1], far[0] + odds[0], far[1] + odds[3], far[1] + odds[2]};
 
-  const bool nothing_dropped = second.total == magnitude(second.of(x)) || second.total == 0;
-  const auto rescaled = [&](const Pick<W>& pick) {
-    const W size = first.total * reciprocal(pick.of(brackets));
-    return nothing_dropped ? pick.of(x) : pick.of(x) < 0 ? -size : size;
+  // The lower and the higher of the two positions. The draws coincide only at either end, when
+  // nothing was left to draw or a value is not finite, and the neighbour then fills the other slot.
+  const auto lower = [&](auto a, auto b, auto c) {
+    return first.past[1] && second.past[1] ? c : first.past[0] && second.past[0] ? b : a;
   };
-
-  // The two draws coincide only if nothing was left to draw, or a value is not finite.
-  const uint32_t one = first.of(0U, 1U, 2U, 3U);
-  const uint32_t drawn = second.of(0U, 1U, 2U, 3U);
-  const uint32_t other = drawn == one ? one ^ 1 : drawn;
-  const W one_value = rescaled(first);
-  const W other_value = drawn == one ? 0 : rescaled(second);
-  if (one < other) return {{one_value, other_value}, one + 4 * other};
-  return {{other_value, one_value}, other + 4 * one};
+  const auto higher = [&](auto b, auto c, auto d) {
+    return first.past[2] || second.past[2] ? d : first.past[1] || second.past[1] ? c : b;
+  };
+  const W low = lower(x[0], x[1], x[2]);
+  const W high = higher(x[1], x[2], x[3]);
+  const bool nothing_dropped = magnitude(low) + magnitude(high) == first.total;
+  const auto rescaled = [&](W value, W bracket) {
+    return nothing_dropped ? value : with_sign_of(first.total * reciprocal(bracket), value);
+  };
+  return {{rescaled(low, lower(brackets[0], brackets[1], brackets[2])),
+           rescaled(high, higher(brackets[1], brackets[2], brackets[3]))},
+          lower(0U, 1U, 2U) + higher(4U, 8U, 12U)};
 }
 
 }  // namespace thinly::mvue

@@ -151,7 +151,7 @@ def _matches(output: object, y: Tensor) -> bool:
 
 def _bare_copy(module: nn.Module, training: bool) -> Any:
     """A shallow copy without the hooks, which must not see a trial run."""
-    copy = object.__new__(_classes.own_class(module))
+    copy: Any = object.__new__(_classes.own_class(module))
     vars(copy).update(vars(module) | vars(nn.Module()), training=training, _compiled_call_impl=None)
     return copy
 

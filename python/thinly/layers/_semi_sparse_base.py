@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from thinly._library import DTYPES
-from thinly.layers import _distributed
 from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops._two_four_native import ALGORITHMS, plans
@@ -56,15 +55,6 @@ class WithRecipe(Layer):
         plan = plans(device, torch.float32 if emulated else dtype)
         reason = f"FP8 is emulated, since {emulated}" if emulated else plan.reason
         return replace(record, kernel=plan.kernel, reason=reason)
-
-    def _dense_copy(self, weight: Tensor) -> nn.Linear:
-        """A new nn.Linear with this (out, in) weight and a copy of the bias."""
-        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        dense.weight = nn.Parameter(weight, self.weight.requires_grad)
-        if self.bias is not None:
-            bias = _distributed.whole(self.bias).clone()
-            dense.bias = nn.Parameter(bias, self.bias.requires_grad)
-        return dense.train(self.training)
 
 
 class LinearWithRecipe(WithRecipe, nn.Linear):  # type: ignore[misc]

@@ -22,7 +22,7 @@ def _traits(part: Any) -> tuple[Any, ...]:
     return type(part), part.approximate if isinstance(part, nn.GELU) else None
 
 
-def _is_watched(child: nn.Module) -> bool:
+def _is_watched(child: Any) -> bool:
     return bool(
         child._forward_hooks
         or child._forward_pre_hooks

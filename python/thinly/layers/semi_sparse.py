@@ -12,6 +12,7 @@ from thinly.layers._modes import as_computed, is_plain_eager, needs_torch_operat
 from thinly.layers._semi_sparse_base import LinearWithRecipe, WithRecipe
 from thinly.layers.base import (
     SharedWeights,
+    dense_linear,
     is_conv1d,
     weight_and_bias,
 )
@@ -62,7 +63,9 @@ class SemiSparseWeight(WithRecipe):
     def to_dense(self) -> nn.Linear:
         """A new nn.Linear that holds the masked weight."""
         weight = self._oriented(_distributed.whole(self.weight))
-        return self._dense_copy(_bitmask.masked(weight, self._choose()))
+        return dense_linear(
+            self, _bitmask.masked(weight, self._choose()), self.weight.requires_grad
+        )
 
     def _oriented(self, matrix: Tensor) -> Tensor:
         """From the stored orientation to (out, in), or back."""
@@ -115,7 +118,7 @@ class SemiSparseWeight(WithRecipe):
         return commit
 
 
-class SemiSparseLinear(SemiSparseWeight, LinearWithRecipe):
+class SemiSparseLinear(SemiSparseWeight, LinearWithRecipe):  # type: ignore[misc]
     """`y = x (W * M)^T + b`, where the 2:4 mask M is chosen from W on each call.
 
     The output and the input gradient are sparse products with the same M. The weight gradient is

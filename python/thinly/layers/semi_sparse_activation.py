@@ -9,7 +9,7 @@ from thinly.layers import _classes, _distributed
 from thinly.layers._modes import compute_dtype, needs_torch_operations
 from thinly.layers._semi_sparse_base import LinearWithRecipe
 from thinly.layers._semi_sparse_product import straight_through
-from thinly.layers.base import SharedWeights, weight_and_bias
+from thinly.layers.base import SharedWeights, dense_linear, weight_and_bias
 from thinly.ops import _two_four_native as native
 from thinly.recipes._harness import run
 from thinly.recipes._sparse_input import SPARSE_INPUT
@@ -38,7 +38,9 @@ class SemiSparseActivationLinear(LinearWithRecipe):
 
     def to_dense(self) -> nn.Linear:
         """A new nn.Linear with the same weight, which does not prune its input."""
-        return self._dense_copy(_distributed.whole(self.weight).clone())
+        return dense_linear(
+            self, _distributed.whole(self.weight).clone(), self.weight.requires_grad
+        )
 
     def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
         def commit() -> None:

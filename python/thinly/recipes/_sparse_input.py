@@ -1,4 +1,4 @@
-"""A layer whose input is pruned 2:4. The input is the packed operand, and the weight the dense one."""
+"""A layer whose input is pruned 2:4. The input is packed, and the weight is the dense operand."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -54,6 +54,14 @@ __device__ __forceinline__ void sync_group() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
+/// A 16-byte store that stays predicated, where the compiler would branch around its arithmetic.
+__device__ __forceinline__ void store_if(bool wanted, void* address, const uint32_t (&words)[4]) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+               :
+               : "r"(static_cast<int>(wanted)), "l"(address), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]));
+}
+
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

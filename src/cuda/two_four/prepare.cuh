@@ -81,8 +81,8 @@ __device__ __forceinline__ void stage_sample(RegisterBlock<T> block, const mvue:
                                              const Scaling& scaling, int token, int feature,
                                              StagedRecord<Kept>& record) {
   const int64_t seed = *draw.seed;
-  // Unrolled, the sixteen draws would interleave and run out of registers.
-#pragma unroll 1
+  // Fully unrolled, the sixteen draws would interleave and run out of registers.
+#pragma unroll 2
   for (unsigned first = 0; first < kBlock; first += 2, block.drop_two_columns()) {
     const auto random = mvue::random_words(seed, draw.stream, token, feature + first);
 #pragma unroll

@@ -28,8 +28,8 @@ template <class T, class Form, bool kFindsMaxima>
 class SlabFinisher {
   static constexpr int kTokens = PartialSums::kTokens;
   static constexpr int kWarpTokens = 4;
-  static constexpr int kBatch = 2;
   static constexpr int kInputs = Form::kReadsPre + Form::kReadsUp;
+  static constexpr int kBatch = kInputs == 0 ? 4 : 2;
   static constexpr int kOutputs = 1 + Form::kWritesSecond;
 
   struct alignas(16) Eight {
@@ -54,19 +54,22 @@ class SlabFinisher {
     fetch(0, next_);
   }
 
+  /// The MMAs keep shared memory busy, so its loads too are issued one batch ahead.
   __device__ __forceinline__ void run(const std::byte* slab, uint32_t (&largest)[2]) {
     float sums[kOutputs][8] = {};
+    Eight next_staged[kBatch];
+    read(slab, 0, next_staged);
 #pragma unroll 1
     for (int row = 0; row < kTokens; row += kBatch * kWarpTokens) {
       Inputs inputs;
+      Eight staged[kBatch];
       memcpy(inputs, next_, sizeof(inputs));
+      memcpy(staged, next_staged, sizeof(staged));
       fetch(row + kBatch * kWarpTokens, next_);
+      read(slab, (row + kBatch * kWarpTokens) % kTokens, next_staged);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int line = i * kWarpTokens + lane() / 8;
-        const auto* staged = slab + (row + line) * kBoxRowBytes + (lane() % 8 ^ line) * 16;
-        finish_eight(row + i * kWarpTokens, *reinterpret_cast<const Eight*>(staged), inputs[i],
-                     sums, largest);
+        finish_eight(row + i * kWarpTokens, staged[i], inputs[i], sums, largest);
       }
     }
     if constexpr (Form::kBackward) write_sums(sums);
@@ -82,6 +85,16 @@ class SlabFinisher {
   __device__ __forceinline__ const Eight* input(int which, int row) const {
     return reinterpret_cast<const Eight*>(static_cast<const T*>(finish_.inputs[which]) +
                                           offset(row));
+  }
+
+  __device__ __forceinline__ static void read(const std::byte* slab, int row,
+                                              Eight (&staged)[kBatch]) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int line = i * kWarpTokens + lane() / 8;
+      const int chunk = (lane() ^ line) % 8;
+      staged[i] = *reinterpret_cast<const Eight*>(slab + (row + line) * kBoxRowBytes + chunk * 16);
+    }
   }
 
   __device__ __forceinline__ void fetch(int row, Inputs& inputs) const {
@@ -118,7 +131,7 @@ class SlabFinisher {
       }
       if (inside) largest[output] = seen;
       T* to = static_cast<T*>(finish_.outputs[output]);
-      if (inside && to != nullptr) *reinterpret_cast<Eight*>(to + offset(row)) = rounded;
+      ptx::store_if(inside && to != nullptr, to + offset(row), rounded.pairs);
     }
   }
 

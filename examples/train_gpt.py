@@ -1,0 +1,244 @@
+"""Trains a byte-level GPT dense and with each 2:4 recipe, and compares their times to equal loss.
+
+    python examples/train_gpt.py    # about three minutes on a Hopper GPU
+
+Every run has a schedule that ends where it is scored. A recipe runs at two lengths, and the time at
+which it would end on its dense baseline's loss is read off the line between them. The text is the
+Python source installed beside torch, and a run sees no byte twice if there is enough of it.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+import thinly
+from thinly import Recipe
+from thinly.bench.output import device_name
+from thinly.demo.model import ByteGPT
+
+FASTEST = Recipe(weight_grad="mvue", fp8=True)
+SCORES_PER_RUN = 6
+
+
+@dataclass(frozen=True)
+class Variant:
+    baseline: str | None = "dense"
+    mlp: Recipe | None = None
+    attention: Recipe | None = None
+    squared_relu: bool = False
+    sparse_activation: bool = False
+
+
+VARIANTS = {
+    "dense": Variant(None),
+    "MLPs": Variant(mlp=Recipe()),
+    "MLPs, MVUE": Variant(mlp=Recipe(weight_grad="mvue")),
+    "MLPs, MVUE, FP8": Variant(mlp=FASTEST),
+    "all layers, MVUE, FP8": Variant(mlp=FASTEST, attention=FASTEST),
+    "dense, squared ReLU": Variant(None, squared_relu=True),
+    "sparse activations": Variant("dense, squared ReLU", squared_relu=True, sparse_activation=True),
+}
+
+
+@dataclass
+class Run:
+    variant: str
+    steps: int
+    seed: int
+    seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+
+class SquaredRelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        positive = F.relu(x)
+        return positive * positive
+
+
+def build(variant: Variant, options: argparse.Namespace) -> nn.Module:
+    model = ByteGPT(options.width, options.depth, options.context)
+    for block in model.blocks:
+        if variant.squared_relu:
+            block.mlp[1] = SquaredRelu()
+        if variant.sparse_activation:
+            # Any other algorithm would let a token's mask depend on the tokens after it.
+            causal = Recipe(algorithm="causal")
+            block.mlp[2] = thinly.SemiSparseActivationLinear.from_dense(block.mlp[2], causal)
+    if variant.mlp:
+        thinly.sparsify(model, variant.mlp, include=thinly.mlp_layers, fuse=True)
+    if variant.attention:
+        thinly.sparsify(model, variant.attention, include=["*.qkv", "*.out"])
+    return model
+
+
+def load_batches(options: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    """Training and held-out windows, each shuffled and cut into batches. They share no file."""
+    files = sorted((options.data or Path(torch.__file__).parents[1]).rglob("*.py"))
+    order = torch.Generator().manual_seed(0)
+    files = [files[i] for i in torch.randperm(len(files), generator=order)]
+    batch_bytes = options.batch * (options.context + 1)
+    parts = []
+    for batches in (32, 2 * options.steps):
+        text = bytearray()
+        while files and len(text) < batches * batch_bytes:
+            text += files.pop().read_bytes()[:20_000]
+        if len(text) < batch_bytes:
+            raise SystemExit("there is too little text: give --data a larger folder of .py files")
+        usable = min(len(text) // batch_bytes, batches) * batch_bytes
+        windows = torch.frombuffer(text, dtype=torch.uint8)[:usable].view(-1, options.context + 1)
+        shuffled = windows[torch.randperm(len(windows), generator=order)]
+        parts.append(shuffled.unflatten(0, (-1, options.batch)).to(options.device).long())
+    return parts[1], parts[0]
+
+
+def graphed(step: Callable[[], None]) -> Callable[[], None]:
+    """Runs eagerly twice, and from then on from a CUDA graph, so that the host limits no run."""
+    graph, stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
+
+    def run() -> None:
+        nonlocal calls
+        calls += 1
+        if calls <= 2:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                step()
+            torch.cuda.synchronize()
+            return
+        if calls == 3:
+            with torch.cuda.graph(graph, stream=stream):
+                step()
+        graph.replay()
+
+    return run
+
+
+def train(run: Run, options: argparse.Namespace, batches: Tensor, held_out: Tensor) -> Run:
+    variant, on_gpu = VARIANTS[run.variant], batches.is_cuda
+    torch.manual_seed(run.seed)
+    with batches.device:
+        model, rate, batch = build(variant, options), torch.zeros(()), batches[0].clone()
+    optimizer = torch.optim.AdamW(
+        model.parameters(), rate, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=on_gpu
+    )
+    if variant.mlp:
+        thinly.masked_decay(model, optimizer)
+    loss_on = torch.autocast(batches.device.type, torch.bfloat16, enabled=on_gpu)(model)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss_on(batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    advance, seconds = graphed(step) if on_gpu else step, 0.0
+    for stretch in torch.arange(run.steps).tensor_split(min(SCORES_PER_RUN, run.steps)):
+        began = time.perf_counter()
+        for index in stretch.tolist():
+            done = index / run.steps
+            rate.fill_(options.learning_rate * min(0.01 + 10 * done, 1, 2.5 * (1 - done)))
+            batch.copy_(batches[index % len(batches)])
+            advance()
+            if index == 2:
+                # The clock starts after the set-up, which a real run would pay only once.
+                rate.item()
+                began = time.perf_counter()
+        rate.item()
+        seconds += time.perf_counter() - began
+        # Only a run's end is compared, so the points on the way take a quarter of the text.
+        scored = held_out if stretch[-1] == run.steps - 1 else held_out[::4]
+        with torch.no_grad():
+            run.losses.append(torch.stack([loss_on(part) for part in scored]).mean().item())
+        run.seconds.append(seconds)
+    print(f"{run.variant}: {run.steps} steps, {seconds:.1f} s, held-out loss {run.losses[-1]:.4f}")
+    return run
+
+
+def seconds_to_reach(target: float, first: Run, second: Run) -> float | None:
+    """Along the line through two runs' ends, with time on a log scale. None if it is far off it."""
+    fall = first.losses[-1] - second.losses[-1]
+    share = (first.losses[-1] - target) / fall if fall else math.inf
+    if not -1 <= share <= 2 or (fall > 0) != (second.steps > first.steps):
+        return None
+    return first.seconds[-1] * (second.seconds[-1] / first.seconds[-1]) ** share
+
+
+def compare(options: argparse.Namespace) -> tuple[list[Run], dict[str, float | None]]:
+    """All the runs, and each recipe's speed to equal loss over its baseline."""
+    data = load_batches(options)
+    runs: list[Run] = []
+    speedups: dict[str, float | None] = {}
+    wanted = {*options.variants, *(VARIANTS[name].baseline for name in options.variants)}
+    for name, variant in VARIANTS.items():
+        if name not in wanted:
+            continue
+        runs.append(first := train(Run(name, options.steps, 0), options, *data))
+        if name == "dense":
+            runs.append(train(Run(name, options.steps, 1), options, *data))
+        if variant.baseline is None:
+            continue
+        dense = [run for run in runs if run.variant == variant.baseline]
+        target = statistics.fmean(run.losses[-1] for run in dense)
+        dense_seconds = statistics.fmean(run.seconds[-1] for run in dense)
+        length = 1.3 if first.losses[-1] > target else 0.8
+        runs.append(train(Run(name, round(length * options.steps), 0), options, *data))
+        seconds = seconds_to_reach(target, first, runs[-1])
+        speedups[name] = seconds and dense_seconds / seconds
+        outcome = f"{seconds:.1f} s, {speedups[name]:.2f}x dense" if seconds else "not reached"
+        print(f"  time to a loss of {target:.4f}: {outcome}")
+    return runs, speedups
+
+
+def plot(runs: list[Run], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    colours = {name: f"C{index}" for index, name in enumerate(VARIANTS)}
+    for run in runs:
+        first = run is next(other for other in runs if other.variant == run.variant)
+        colour, label = colours[run.variant], run.variant if first else None
+        axes.plot(run.seconds, run.losses, color=colour, label=label, linewidth=1)
+        axes.plot(run.seconds[-1], run.losses[-1], "o", color=colour)
+    finals = [run.losses[-1] for run in runs]
+    axes.set(xlabel="seconds of training", ylabel="held-out loss, nats per byte")
+    axes.set_ylim(0.97 * min(finals), 1.3 * max(finals))
+    axes.legend(title="a dot ends each run")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    sizes = {"width": 2560, "depth": 2, "context": 128, "batch": 128, "steps": 400}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--data", type=Path, help="a folder of .py files")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--out", default="thinly-gpt", help="the stem of the .png and the .json")
+    options = parser.parse_args()
+    if options.width % 64 or min(getattr(options, name) for name in sizes) < 1:
+        parser.error("sizes must be positive, and --width a multiple of 64")
+
+    runs, speedups = compare(options)
+    results = {
+        "device": device_name(torch.device(options.device)),
+        "sizes": {name: getattr(options, name) for name in sizes},
+        "speedups": speedups,
+        "runs": [asdict(run) for run in runs],
+    }
+    Path(f"{options.out}.json").write_text(json.dumps(results) + "\n")
+    plot(runs, Path(f"{options.out}.png"))
+    print(f"The plot is in {options.out}.png, and the figures in {options.out}.json.")
+
+
+if __name__ == "__main__":
+    main()
