@@ -24,7 +24,7 @@ bool decodes_in_place(const Target& target, const Pattern& pattern, const Proble
     return false;
   }
   const double lanes = cpu::vector_bytes(target.backend) / 4.0;
-  return (2 + 0.5 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
+  return (2 + 0.6 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
 }
 
 /// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the
@@ -46,7 +46,7 @@ bool sparse_is_faster(const Target& target, const Pattern& pattern, const Proble
 int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
   const DType dtype = problem.dtype;
   if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
-    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols)
+    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols, cpu::kRecordPanels)
         .bytes(round_up(pattern.cols, kWordCols));
   }
   const bool transposed = problem.product == Product::kTransposed;
@@ -59,7 +59,9 @@ int64_t panels_workspace(const Target& target, const Pattern& pattern, const Pro
     return values + rounds.bytes(pattern.rows) + rounds.bytes(pattern.cols);
   }
   const int64_t features = transposed ? pattern.rows : pattern.cols;
-  return values + cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
+  // Blocks are widened one at a time.
+  return (pattern.format == Format::kBlock ? 0 : values) +
+         cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
 }
 
 }  // namespace

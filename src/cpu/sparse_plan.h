@@ -11,21 +11,25 @@ inline constexpr int kFewTokens = 8;
 /// The sampled product on blocks holds its operands in strips of this many features.
 inline constexpr int kStripFeatures = sparse::kSmallestBlockSide;
 
+/// The fixed 2:4 product applies each record that it lays out to this many panels.
+inline constexpr int kRecordPanels = 4;
+
 /// Tokens are packed and multiplied in rounds, so that the workspace stays in the caches.
 struct Rounds {
   int line_vectors;       ///< 1 or kLineVectors.
   int64_t tokens;         ///< In a round: whole panels.
   int64_t feature_bytes;  ///< Of one feature's tokens in a round.
 
+  /// As many tokens as fit in half of a usual L2, but at least `least_panels`.
   THINLY_INLINE static constexpr Rounds of(Backend backend, DType dtype, int64_t tokens,
-                                           int64_t features) {
-    constexpr int64_t kMostTokens = 512;
-    constexpr int64_t kMostBytes = int64_t{16} << 20;
+                                           int64_t features, int64_t least_panels = 2) {
+    constexpr int64_t kBytes = int64_t{512} << 10;
     const int64_t wide = wide_bytes(dtype);
     const int64_t lanes = vector_bytes(backend) / wide;
     const int vectors = tokens <= 2 * lanes ? 1 : kLineVectors;
-    const int64_t most = smaller(kMostBytes / (wide * (features + 1)) + 1, kMostTokens);
-    const int64_t each = round_up(smaller(tokens, most), vectors * lanes);
+    const int64_t least = least_panels * vectors * lanes;
+    const int64_t fitting = kBytes / (wide * (features + 1)) / least * least;
+    const int64_t each = round_up(smaller(tokens, fitting > 0 ? fitting : least), vectors * lanes);
     return {vectors, each, each * wide};
   }
 

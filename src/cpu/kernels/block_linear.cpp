@@ -10,6 +10,22 @@ using sparse::BlockPlace;
 using sparse::LinearCall;
 using sparse::Pattern;
 
+/// A block's values: in place, or widened into `room` if they have 16 bits.
+template <class W>
+const W* wide_block(const LinearCall& call, const BlockPlace& place, float* room) {
+  if constexpr (std::is_same_v<W, float>) {
+    const int64_t count = call.pattern.block_rows * call.pattern.block_cols;
+    const auto widened = [&]<class T>(T) {
+      const T* from = static_cast<const T*>(call.values.data) + place.start;
+      for (int64_t i = 0; i < count; ++i) room[i] = widen(from[i]);
+      return room;
+    };
+    if (call.values.dtype == DType::kFloat16) return widened(Half{});
+    if (call.values.dtype == DType::kBFloat16) return widened(BFloat16{});
+  }
+  return static_cast<const W*>(call.values.data) + place.start;
+}
+
 /// Adds the first `rows` by `cols` of a block. Spare columns may hold anything, so none is read.
 template <class W, int kVectors>
 void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t cols,
@@ -21,7 +37,7 @@ void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t c
     for (int i = 0; i < kRows * kVectors; ++i) {
       held[i / kVectors][i % kVectors] = sums[top + i / kVectors].vectors[i % kVectors];
     }
-    const W* column = values + place.start + top * place.row_stride;
+    const W* column = values + top * place.row_stride;
     for (int64_t col = 0; col < cols; ++col, column += place.col_stride) {
       THINLY_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -41,19 +57,20 @@ template <class W, int kVectors>
 void multiply(const Context& context, const LinearCall& call, const Rounds& rounds) {
   using L = Line<W, kVectors>;
   const Pattern& pattern = call.pattern;
-  const W* values = WideValues<W>::read(context, call);
   const Shares shares = {pattern.row_offsets, index_rows(pattern), 1, 1};
   multiply_rounds<W, kVectors>(
-      context, call, rounds, shares,
+      context, call, rounds, call.workspace.data(), shares,
       [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
         L sums[sparse::kLargestBlockSide];
+        float widened[sparse::kLargestBlockSide * sparse::kLargestBlockSide];
         for (int64_t row = first; row < last; ++row) {
           const int64_t top = row * pattern.block_rows;
           const int64_t rows = smaller(pattern.rows - top, pattern.block_rows);
           start_lines(call.bias, top, pattern.block_rows, sums);
           for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
             const int64_t left = pattern.column_indices[i] * pattern.block_cols;
-            add_block(values, BlockPlace::of(pattern, i), rows,
+            const BlockPlace place = BlockPlace::of(pattern, i);
+            add_block(wide_block<W>(call, place, widened), place, rows,
                       smaller(pattern.cols - left, pattern.block_cols), x + left, sums);
           }
           Panels<W, kVectors>::store(sums, rows, y, token, top);

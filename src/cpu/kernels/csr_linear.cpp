@@ -75,7 +75,7 @@ void multiply(const Context& context, const LinearCall& call, const Rounds& roun
   const int64_t step = step_cols(pattern, sizeof(L));
   const Shares shares = {pattern.row_offsets, pattern.rows, 4, kLanes<W>};
   multiply_rounds<W, kVectors>(
-      context, call, rounds, shares,
+      context, call, rounds, room_for_operands(call), shares,
       [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
         L sums[kSlabRows];
         int64_t cursors[kSlabRows];

@@ -100,7 +100,7 @@ void few_tokens_linear(const Context& any_context, const LinearCall& call) {
     if (call.pattern.format == Format::kTwoFour)
       return multiply<T, Format::kTwoFour>(context, call);
     // `plan` gives a bitmask to this kernel only where `spread` is a shuffle.
-    if constexpr (sizeof(T) < 8 && kVectorBytes > 16) multiply<T, Format::kBitmask>(context, call);
+    if constexpr (sizeof(T) < 8 && kCanSpread) multiply<T, Format::kBitmask>(context, call);
   });
 }
 

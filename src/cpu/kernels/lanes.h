@@ -39,6 +39,9 @@ struct Ranks {
 inline constexpr Ranks kRanks;
 #endif
 
+/// Whether this instruction set has `spread`, which it then has for fp32.
+inline constexpr bool kCanSpread = kVectorBytes > 16;
+
 /// Moves the first lanes of `packed` to those whose bit is set, and clears the others.
 template <class W>
 THINLY_INLINE Vector<W> spread(Vector<W> packed, uint64_t bits);

@@ -108,12 +108,12 @@ void over_panels(const Context& context, int64_t panels, const Shares& shares, c
 /// Packs each round of x, and calls `multiply(panel's lines, y, token, first_row, last_row)`.
 template <class W, int kVectors, class Multiply>
 void multiply_rounds(const Context& context, const sparse::LinearCall& call, const Rounds& rounds,
-                     const Shares& shares, const Multiply& multiply) {
+                     std::byte* room, const Shares& shares, const Multiply& multiply) {
   constexpr int kTokens = Line<W, kVectors>::kTokens;
   for (int64_t token = 0; token < call.x.rows; token += rounds.tokens) {
     const MutableMatrixView y = rows_of(call.y, token, rounds.tokens);
     const auto* lines = Panels<W, kVectors>::pack(context, rows_of(call.x, token, rounds.tokens),
-                                                  call.x.cols, room_for_operands(call));
+                                                  call.x.cols, room);
     over_panels(context, ceil_div(y.rows, kTokens), shares,
                 [&](int64_t panel, int64_t first, int64_t last) {
                   multiply(lines + panel * call.x.cols, y, panel * kTokens, first, last);

@@ -1,6 +1,7 @@
 // Between a pattern's values and a dense matrix. Only bits are moved, so dtypes of one size share
 // their code.
-#include "cpu/kernels/parallel.h"
+#include "cpu/kernels/lanes.h"
+#include "cpu/kernels/panel.h"
 #include "cpu/kernels/sparse.h"
 #include "formats/number.h"
 #include "formats/sparse_layout.h"
@@ -37,6 +38,39 @@ THINLY_INLINE void for_each_entry(const Pattern& pattern, int64_t row, const Vis
   }
 }
 
+/// Expands a row of a kBitmask pattern a vector at a time, unless it lies too near the values' end.
+template <class Bits>
+bool spread_row(const Pattern& pattern, int64_t row, const Bits* values, Bits* to) {
+  if constexpr (sizeof(Bits) == sizeof(float) && kCanSpread) {
+    using W = std::conditional_t<sizeof(Bits) == sizeof(float), float, void>;
+    if (pattern.format != Format::kBitmask ||
+        pattern.row_offsets[row + 1] + kLanes < W >> pattern.slots) {
+      return false;
+    }
+    const Bits* from = values + pattern.row_offsets[row];
+    for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
+      const uint64_t word = word_at(pattern, row, col);
+      Vector<W> vectors[kWordCols / kLanes<W>];
+      THINLY_UNROLL
+      for (int bit = 0; bit < kWordCols; bit += kLanes<W>) {
+        Vector<W> packed;
+        __builtin_memcpy(&packed, from + __builtin_popcountll(word & ((uint64_t{1} << bit) - 1)),
+                         sizeof(packed));
+        vectors[bit / kLanes<W>] = spread<W>(packed, word >> bit);
+      }
+      from += __builtin_popcountll(word);
+      if (col + kWordCols <= pattern.cols) {
+        __builtin_memcpy(to + col, vectors, sizeof(vectors));
+      } else {
+        __builtin_memcpy(to + col, vectors, (pattern.cols - col) * sizeof(Bits));
+      }
+    }
+    return true;
+  } else {
+    return false;
+  }
+}
+
 }  // namespace
 
 void count_rows(const Context& context, const Pattern& pattern, int64_t* row_offsets) {
@@ -60,6 +94,7 @@ void sparse_expand(const Context& context, const Pattern& pattern, const VectorV
       Bits* to = &at<Bits>(dense, row, 0);
       const int64_t stride = dense.col_stride;
       if (stride == 1) {
+        if (spread_row(pattern, row, from, to)) return;
         __builtin_memset(to, 0, dense.cols * sizeof(Bits));
       } else {
         for (int64_t col = 0; col < dense.cols; ++col) to[col * stride] = 0;

@@ -11,7 +11,6 @@ namespace {
 
 using namespace two_four;
 
-constexpr int kTaskPanels = 4;
 constexpr int kRowSlots = kRecordSide / 2;
 
 template <class W>
@@ -81,13 +80,13 @@ void multiply(const Context& context, const sparse::LinearCall& call, const Roun
                                            call.workspace.data());
     const int64_t panels = ceil_div(y.rows, L::kTokens);
     // Slabs are outermost, because every slab has the same work but the last panels may be few.
-    const int64_t groups = ceil_div(panels, kTaskPanels);
+    const int64_t groups = ceil_div(panels, kRecordPanels);
     parallel(context, slabs * groups, [&](int64_t task) {
       const int64_t top = task / groups * kRecordSide;
-      const int64_t first = task % groups * kTaskPanels;
-      const int64_t count = smaller(panels - first, kTaskPanels);
+      const int64_t first = task % groups * kRecordPanels;
+      const int64_t count = smaller(panels - first, kRecordPanels);
       Record<W> record;
-      L sums[kTaskPanels][kRecordSide];
+      L sums[kRecordPanels][kRecordSide];
       for (int i = 0; i < count; ++i) start_lines(call.bias, top, kRecordSide, sums[i]);
       for (int64_t left = 0; left < features; left += kRecordSide) {
         pack_record(call, top, left, record);
@@ -106,7 +105,8 @@ void multiply(const Context& context, const sparse::LinearCall& call, const Roun
 
 void two_four_fixed_linear(const Context& any_context, const sparse::LinearCall& call) {
   const Context context = context_for(any_context, call.pattern, call.x.rows);
-  const Rounds rounds = rounds_of(call.x.dtype, call.x.rows, call.x.cols);
+  const Rounds rounds = Rounds::of(Backend::THINLY_ISA_BACKEND, call.x.dtype, call.x.rows,
+                                   call.x.cols, kRecordPanels);
   visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
     multiply<W, kVectors>(context, call, rounds);
   });
