@@ -75,7 +75,7 @@ def assert_sampled(actual, mask, a, b):
 def check_layer(layer, weight, mask, x, call=None):
     """The output and all three gradients, for an (out, in) masked weight."""
     x = x.detach().requires_grad_()
-    y = (call or layer)(x)
+    y = (layer if call is None else call)(x)
     assert y.is_contiguous()
     assert y.shape == (*x.shape[:-1], len(weight))
     grad = torch.randn_like(y)

@@ -34,7 +34,7 @@ def check(layer, mask, x, call=None):
 
     tensors = [x.requires_grad_(), layer.weight, layer.bias]
     grad = torch.randn(*x.shape[:-1], 90).to(x)
-    ours = results(lambda x, *_: (call or layer)(x), tensors, grad)
+    ours = results(lambda x, *_: (layer if call is None else call)(x), tensors, grad)
     theirs = results(exact, [t.double() for t in tensors], grad.double())
     sizes = results(exact, [t.double().abs() for t in tensors], grad.double().abs())
     assert ours[0].is_contiguous()
@@ -60,6 +60,9 @@ def test_one_token_compilation_and_autocast(device, cls):
     assert thinly.report(layer).layers[0].format == "block"
     x = torch.randn(2, 70, 100, device=device)
     check(layer, mask, x, torch.compile(layer, fullgraph=True, backend="aot_eager"))
+    # A GPU builds the mask inside the compiled code.
+    build = torch.compile(lambda: layer._pattern().mask(), fullgraph=True, backend="aot_eager")
+    assert torch.equal(build(), mask)
     assert_close(torch.func.vmap(layer)(x), layer(x))
     with torch.autocast(device.type, torch.bfloat16):
         assert layer(x).dtype is torch.bfloat16

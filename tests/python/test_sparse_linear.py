@@ -33,7 +33,7 @@ def test_products_match_fp64(backend, dtype, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_fp64_and_several_rounds_of_tokens(backend, kind):
     dtype = torch.float32 if backend.type == "cuda" else torch.float64
-    layer, twin, mask = layer_and_twin(kind, 45, 300, backend, dtype)
+    layer, twin, mask = layer_and_twin(kind, 145, 300, backend, dtype)
     for tokens in 1, 5, 1100:
         check_layer(layer, twin.weight, mask, torch.randn(tokens, 300).to(backend, dtype))
 
@@ -89,7 +89,8 @@ def test_torchs_sparse_product_is_right(device, dtype, monkeypatch):
     layer, twin, mask = layer_and_twin("csr", 90, 400, device, dtype)
     monkeypatch.setattr(_planned, "plan", lambda *_: (_planned.EXPAND, False, "forced"))
     monkeypatch.setattr(_planned, "uses_torch_sparse", lambda _: True)
-    check_layer(layer, twin.weight, mask, torch.randn(9, 400).to(device, dtype))
+    for tokens in 0, 9:
+        check_layer(layer, twin.weight, mask, torch.randn(tokens, 400).to(device, dtype))
 
 
 def test_the_format_is_found_from_the_mask():

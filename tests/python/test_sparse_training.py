@@ -240,9 +240,8 @@ def test_memory_limits():
     def pattern_bytes(layer):
         found = _derived._known.get(layer.bitmask.untyped_storage())
         forms = vars(found).values() if found else []
-        return sum(
-            t.nbytes for form in [*forms, [*layer.buffers(), 0]] for t in form[:-1] if t is not None
-        )
+        tensors = [*layer.buffers(), *(t for form in forms for t in form.parts()[:3])]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     layer, twin, _ = layer_and_twin("2:4", 256, 512, dtype=torch.bfloat16)
     for tokens in 1, 100:

@@ -3,10 +3,13 @@
 import gc
 import hashlib
 import sys
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _loaded_class(module: str, name: str) -> Any:
@@ -44,18 +47,15 @@ def ddp_around(layer: nn.Module) -> Any:
     """The DistributedDataParallel that holds the layer, or None."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
-    if _search_for_ddp(layer) is None:
-        return None
-    # A wrapper that has been dropped must not count.
-    gc.collect()
-    return _search_for_ddp(layer)
 
+    def holder() -> Any:
+        return next((ddp for ddp in _wrappers if any(m is layer for m in ddp.modules())), None)
 
-def _search_for_ddp(layer: nn.Module) -> Any:
-    """DDP leaves no mark on what it wraps, so this looks through all objects."""
-    ddp = nn.parallel.DistributedDataParallel
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), ddp))
-    return next((each for each in wrappers if any(m is layer for m in each.modules())), None)
+    if holder() is None:
+        # DDP leaves no mark on what it wraps, so this looks through all objects, which is slow.
+        ddp = nn.parallel.DistributedDataParallel
+        _wrappers.update(each for each in gc.get_objects() if issubclass(type(each), ddp))
+    return holder()
 
 
 def check_agreement(who: str, holder: Any, pattern: list[Tensor | None]) -> None:

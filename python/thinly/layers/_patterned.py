@@ -81,7 +81,7 @@ class Patterned(Layer):
             # Gathering shards of unequal sizes would hang, so the sizes cannot wait.
             _distributed.check_agreement(self._who(), new, [torch.tensor(self._sizes)])
         else:
-            _distributed.check_agreement(self._who(), old, list(self._pattern()[:2]))
+            _distributed.check_agreement(self._who(), old, list(self._pattern().parts()[:2]))
             self._ranks_agree = True
 
     def _pattern_from(self, state: dict[str, Tensor]) -> Pattern:

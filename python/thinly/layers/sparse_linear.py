@@ -182,7 +182,7 @@ class SparseLinear(Patterned):
         resized = new.values_shape != old.values_shape
         group = values if _distributed.is_sharded(values) else _distributed.ddp_around(self)
         if group is not None:
-            _distributed.check_agreement(who, group, list(new[:2]))
+            _distributed.check_agreement(who, group, [new.first, new.columns])
             if resized:
                 raise ValueError(
                     f"{who}: under DDP or FSDP2 the values must stay {self.format} of shape "

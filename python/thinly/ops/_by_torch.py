@@ -51,6 +51,8 @@ def sparse_linear(pattern: Pattern, values: Tensor, x: Tensor, transposed: bool)
 
 def sparse_sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The values of left^T right on a CSR pattern."""
+    if len(left) == 0:
+        return left.new_zeros(pattern.slots)
     wide = torch.promote_types(left.dtype, torch.float32)
     zeros = _as_sparse(pattern, left.new_zeros(pattern.slots, dtype=wide))
     with torch.autocast(left.device.type, enabled=False):

@@ -53,7 +53,7 @@ def _filled(source: Pattern, sizes: tuple[int, ...], kept: int, with_sources: bo
     offsets = source.first.new_empty(ceil_div(sizes[1], sizes[3]) + 1, dtype=torch.int64)
     columns = source.first.new_empty(kept, dtype=torch.int32)
     sources = torch.empty_like(columns) if with_sources else None
-    _derive(*source, offsets, columns, sources)
+    _derive(*source.parts(), offsets, columns, sources)
     return Pattern(offsets, columns, sources, sizes)
 
 

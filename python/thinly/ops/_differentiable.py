@@ -46,7 +46,7 @@ def linear(
         y = F.linear(x, weight.t() if transposed else weight, bias)
         return y.t().contiguous() if column_major else y
     if _is_traced(x):
-        return _linear.traceable(*pattern, values, x, bias, transposed, column_major)
+        return _linear.traceable(*pattern.parts(), values, x, bias, transposed, column_major)
     if is_grad_enabled() and (
         values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
     ):
@@ -59,7 +59,7 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
         product = _planned.as_matrix(left).t() @ _planned.as_matrix(right)
         return _by_torch.gather(_expandable(pattern), product)
     if _is_traced(left):
-        return _sampled.traceable(*pattern, left, right)
+        return _sampled.traceable(*pattern.parts(), left, right)
     return _sampled.eager(pattern, left, right)
 
 
@@ -67,7 +67,7 @@ def expand(pattern: Pattern, values: Tensor) -> Tensor:
     if needs_torch_operations(values):
         return _by_torch.expand(pattern, values)
     if _is_traced(values):
-        return _expand.traceable(*pattern, values)
+        return _expand.traceable(*pattern.parts(), values)
     return _expand.eager(pattern, values)
 
 
@@ -75,7 +75,7 @@ def gather(pattern: Pattern, dense: Tensor) -> Tensor:
     if needs_torch_operations(dense):
         return _by_torch.gather(pattern, dense)
     if _is_traced(dense):
-        return _gather.traceable(*pattern, dense)
+        return _gather.traceable(*pattern.parts(), dense)
     return _gather.eager(pattern, dense)
 
 

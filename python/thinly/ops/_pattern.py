@@ -1,6 +1,7 @@
 """A fixed pattern as it is stored, and how to make one. docs/formats.md gives the layouts."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +25,28 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-class Pattern(NamedTuple):
-    """The arguments that the library's operators start with."""
+class Pattern:
+    """Not a NamedTuple, whose properties the compiler of torch 2.10 cannot follow.
 
-    first: Tensor  # The bitmask, or the row offsets.
-    columns: Tensor | None
-    sources: Tensor | None  # Only derived patterns have them.
-    sizes: tuple[int, ...]  # kind, rows, cols, block rows, block cols, slots, column-major blocks
+    Attributes:
+        first: The bitmask, or the row offsets.
+        columns: The column indices that go with offsets.
+        sources: Each entry's place among the values. Only derived patterns have them.
+        sizes: Its kind, rows, cols, block rows, block cols and slots, and whether its blocks are
+            column-major.
+    """
+
+    def __init__(
+        self, first: Tensor, columns: Tensor | None, sources: Tensor | None, sizes: tuple[int, ...]
+    ) -> None:
+        self.first, self.columns, self.sources, self.sizes = first, columns, sources, sizes
+
+    def parts(self) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[int, ...]]:
+        """The arguments that the library's operators start with."""
+        return self.first, self.columns, self.sources, self.sizes
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.parts())
 
     @classmethod
     def of(
@@ -78,14 +94,14 @@ class Pattern(NamedTuple):
     def validate(self, who: str, any_order: bool = False) -> bool:
         """Raises unless it is well formed, and returns whether its columns ascend."""
         try:
-            return _validate(*self.to("cpu"), any_order)
+            return _validate(*self.to("cpu").parts(), any_order)
         except ValueError as error:
             raise ValueError(f"{who}: {error}") from None
 
     def count_kept(self) -> int:
         """How many entries it keeps."""
         if self.kind == TWO_FOUR:
-            return _count_kept(*self.to("cpu"))
+            return _count_kept(*self.to("cpu").parts())
         if self.kind != BLOCK:
             return self.slots
         (rows, cols), (height, width) = self.shape, self.block
@@ -289,7 +305,7 @@ def from_indices(
         return pattern, None
     row, col = pattern.coordinates()
     order = torch.argsort(row * cols + col)
-    pattern = pattern._replace(columns=columns[order])
+    pattern.columns = columns[order]
     pattern.validate(who)
     return pattern, order
 

@@ -74,11 +74,13 @@ def linear(
             form = derived(pattern).transposed
         else:
             form = derived(pattern).indexed if needs_csr else trusted(pattern)
-        return _linear(*form, values, x, bias, column_major)
+        return _linear(*form.parts(), values, x, bias, column_major)
 
     features = pattern.shape[transposed]
     result = x.new_empty((features, tokens) if column_major else (*x.shape[:-1], features))
     y = result.t() if column_major else result.view(tokens, features)
+    if tokens == 0:
+        return result
     if uses_torch_sparse(pattern):
         product = _by_torch.sparse_linear(pattern, values, as_matrix(x), transposed).t()
         y.copy_(product if bias is None else product + bias)
@@ -98,7 +100,7 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     kernel, _, _ = plan(pattern, SAMPLED, left.dtype, math.prod(left.shape[:-1]))
     sums = watchers.get(pattern.first.data_ptr(), ()) if watchers else ()
     if kernel != EXPAND and not sums:
-        values = _sampled(*derived(pattern).indexed, left, right)
+        values = _sampled(*derived(pattern).indexed.parts(), left, right)
         return values if len(pattern.values_shape) == 1 else _shaped(pattern, values)
     if uses_torch_sparse(pattern) and not sums:
         return _by_torch.sparse_sampled(pattern, as_matrix(left), as_matrix(right))
@@ -111,13 +113,13 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 def expand(pattern: Pattern, values: Tensor) -> Tensor:
     if values.is_cuda:
         return _by_torch.expand(pattern, values).detach()
-    return _expand(*trusted(pattern), values)
+    return _expand(*trusted(pattern).parts(), values)
 
 
 def gather(pattern: Pattern, dense: Tensor) -> Tensor:
     if dense.is_cuda:
         return _by_torch.gather(pattern, dense).detach()
-    return _shaped(pattern, _gather(*trusted(pattern), dense))
+    return _shaped(pattern, _gather(*trusted(pattern).parts(), dense))
 
 
 def _shaped(pattern: Pattern, values: Tensor) -> Tensor:
