@@ -95,7 +95,7 @@ def test_the_weight_gradient_is_the_samples_product(backend, dtype, shape, layou
 
 def weight_gradients(model, x, call=None):
     model.zero_grad()
-    (call or model)(x).square().sum().backward()
+    (model if call is None else call)(x).square().sum().backward()
     return [layer.weight.grad for layer in model if isinstance(layer, nn.Linear)]
 
 

@@ -117,6 +117,14 @@ def test_inductor_and_export_keep_a_fused_recipe(device):
     assert_same(seeded(results, torch.export.export(model, (x.detach(),)).module(), x), expected)
 
 
+def test_a_program_exported_without_gradients_refuses_to_train():
+    model, x = MODELS["mvue"](), torch.randn(7, 16)
+    with torch.no_grad():
+        exported = torch.export.export(model, (x,)).module()
+    with pytest.raises(RuntimeError, match="exported under no_grad"):
+        exported(x).sum().backward()
+
+
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
 def test_it_trains_in_mixed_precision(model, device, low):
     x, target = problem(device)
@@ -164,7 +172,7 @@ def test_an_unknown_recipe_lists_the_choices():
     "shape", [(1, 10, 4), (7, 1000, 36), (257, 136, 100), (600, 64, 128)], ids=str
 )
 @pytest.mark.parametrize(
-    ("layout", "algorithm"), zip(LAYOUTS, itertools.cycle(["magnitude", "causal"]))
+    ("layout", "algorithm"), list(zip(LAYOUTS, itertools.cycle(["magnitude", "causal"])))
 )
 def test_a_sparse_input(backend, dtype, shape, layout, algorithm):
     tokens, out_features, in_features = shape

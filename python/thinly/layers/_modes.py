@@ -45,7 +45,11 @@ def needs_torch_operations(x: Tensor) -> bool:
 
 def is_plain_eager(x: Tensor) -> bool:
     """Whether a call can go straight to an operator, which then checks its arguments."""
-    return not (is_compiling() or needs_torch_operations(x) or x.is_meta)
+    return (
+        isinstance(x, Tensor)
+        and not (is_compiling() or x.is_meta)
+        and not needs_torch_operations(x)
+    )
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

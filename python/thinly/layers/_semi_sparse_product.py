@@ -1,6 +1,6 @@
 """y = x (W * M)^T + b with a fresh 2:4 mask M, and its gradients.
 
-Products run in x's dtype. `keep_packed` keeps the packed transpose from forward to backward, which
+Products run in x's dtype. `keep` keeps the packed transpose from forward to backward, which
 otherwise packs it again from the bitmask.
 """
 
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from thinly._library import bare_operator, operator, restored, skip_autograd
-from thinly.layers._modes import bare_apply, needs_torch_operations
+from thinly.layers._modes import bare_apply
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
 from thinly.recipes._steps import empty_weight_gradient
@@ -23,25 +23,10 @@ skip_autograd("semi_sparse_forward")
 skip_autograd("semi_sparse_backward")
 
 
-def eager(
-    x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_packed: bool
-) -> Tensor:
-    if is_grad_enabled() and (
-        weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return _apply(x, weight, bias, algorithm, keep_packed and x.requires_grad)
-    return _forward(x, weight, bias, algorithm, False)[0]
-
-
-def general(
-    x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_packed: bool
-) -> Tensor:
-    """For the calls that are not plain eager ones."""
-    if needs_torch_operations(x):
-        masked = straight_through(weight, native.choose(weight.detach(), algorithm))
-        return F.linear(x, masked.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    keep_transpose = keep_packed and x.requires_grad and is_grad_enabled()
-    return _traceable(x, weight, bias, algorithm, keep_transpose)[0]
+def by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int) -> Tensor:
+    """The same function from torch's own operations: slower, but open to every transform."""
+    masked = straight_through(weight, native.choose(weight.detach(), algorithm))
+    return F.linear(x, masked.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def straight_through(weight: Tensor, bitmask: Tensor) -> Tensor:
@@ -76,7 +61,10 @@ class _Product(torch.autograd.Function):
             raise restored(error) from None
 
 
-_apply = bare_apply(_Product)
+with_gradients = bare_apply(_Product)
+without_gradients = _forward
+# The engine calls this, which would only look `backward` up again on each call.
+_Product._backward_cls.apply = _Product.backward  # type: ignore[attr-defined]
 
 
 def _differentiable_gradients(
@@ -97,7 +85,7 @@ _checked_forward = operator("semi_sparse_forward")
 
 
 @torch.library.custom_op("thinly::semi_sparse_linear", mutates_args=())
-def _traceable(
+def traceable(
     x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_transpose: bool
 ) -> tuple[Tensor, Tensor]:
     """For torch.compile and torch.export, which would drop a Function's backward."""
@@ -109,10 +97,10 @@ def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
     ctx.save_for_backward(x if weight.requires_grad else None, weight, output[1])
 
 
-_traceable.register_autograd(_Product.backward, setup_context=_save_traced)
+traceable.register_autograd(_Product.backward, setup_context=_save_traced)
 
 
-@_traceable.register_fake
+@traceable.register_fake
 @torch.library.register_fake("thinly::semi_sparse_forward")
 def _forward_shapes(
     x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_transpose: bool

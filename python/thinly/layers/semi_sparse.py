@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from thinly._library import restored
 from thinly.layers import _classes, _distributed
@@ -23,6 +23,8 @@ from thinly.recipe import Recipe
 from thinly.recipes._harness import run
 from thinly.recipes._sparse_weights import SPARSE_WEIGHTS
 
+_NUMBERS = {name: number for number, name in enumerate(ALGORITHMS)}
+
 
 class SemiSparseWeight(WithRecipe):
     """The behaviour of `SemiSparseLinear`, apart from nn.Linear so that Conv1D can share it."""
@@ -34,27 +36,32 @@ class SemiSparseWeight(WithRecipe):
         if self._stored_transposed:
             weight = weight.t()
         recipe = self.recipe
-        if recipe.fp8 or recipe.weight_grad != "dense":
-            return self._forward_by_recipe(input, weight, bias)
-        algorithm = ALGORITHMS.index(recipe.algorithm)
-        keep_packed = not self._is_fsdp_managed_module
+        if recipe.fp8 or recipe.weight_grad != "dense" or not is_plain_eager(input):
+            return self._forward_checked(input, weight, bias)
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
             x = as_computed(input, weight)
-            if is_plain_eager(x):
-                return product.eager(x, weight, bias, algorithm, keep_packed)
-        except (AttributeError, RuntimeError, ValueError) as error:
+            algorithm, for_input = _NUMBERS[recipe.algorithm], x.requires_grad
+            if is_grad_enabled() and (
+                weight.requires_grad or for_input or (bias is not None and bias.requires_grad)
+            ):
+                keep = for_input and not self._is_fsdp_managed_module
+                return product.with_gradients(x, weight, bias, algorithm, keep)
+            return product.without_gradients(x, weight, bias, algorithm, False)[0]
+        except (RuntimeError, ValueError) as error:
             self._check_input(input, weight)
             raise restored(error, self._who()) from None
-        self._check_input(input, weight)
-        return product.general(x, weight, bias, algorithm, keep_packed)
 
-    def _forward_by_recipe(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self._check_input(x, weight)
+    def _forward_checked(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._check_input(input, weight)
+        x, algorithm = as_computed(input, weight), _NUMBERS[self.recipe.algorithm]
         if needs_torch_operations(x):
             self._check_transformable()
-        x = as_computed(x, weight)
-        return run(self._settings(SPARSE_WEIGHTS, x.dtype), x, weight, bias)
+            return product.by_torch(x, weight, bias, algorithm)
+        if self.recipe.fp8 or self.recipe.weight_grad != "dense":
+            return run(self._settings(SPARSE_WEIGHTS, x.dtype), x, weight, bias)
+        keep = x.requires_grad and is_grad_enabled() and not self._is_fsdp_managed_module
+        return product.traceable(x, weight, bias, algorithm, keep)[0]
 
     def mask(self) -> Tensor:
         """The (out, in) bool mask that the next call will use."""
@@ -73,7 +80,7 @@ class SemiSparseWeight(WithRecipe):
 
     def _choose(self) -> Tensor:
         weight = self._oriented(_distributed.whole(self.weight))
-        return native.choose(weight, ALGORITHMS.index(self.recipe.algorithm))
+        return native.choose(weight, _NUMBERS[self.recipe.algorithm])
 
     def _pruned(self, bitmask: Tensor) -> Tensor:
         """True where a weight is pruned, laid out and sharded as the weight is."""
@@ -83,7 +90,7 @@ class SemiSparseWeight(WithRecipe):
     def _pruned_weights(self, scale: Tensor | None) -> Tensor:
         """W * (1 - M) * scale, laid out and sharded as the weight is."""
         weight = self._oriented(_distributed.whole(self.weight))
-        bitmask = native.choose(weight, ALGORITHMS.index(self.recipe.algorithm))
+        bitmask = native.choose(weight, _NUMBERS[self.recipe.algorithm])
         pruned = self._oriented(_bitmask.masked(weight, ~bitmask))
         pruned = pruned if scale is None else pruned * scale.to(pruned.device)
         return _distributed.shard_like(pruned, self.weight)

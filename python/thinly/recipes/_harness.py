@@ -57,9 +57,10 @@ def run(settings: Settings, x: Tensor, *parameters: Part) -> Tensor:
     """Applies an arrangement to the last dimension of x."""
     inputs = [x.flatten(0, -2) if x.dim() > 1 else x[None], *parameters]
     inputs += [None] * (_INPUTS - len(inputs))
-    needed = 0
+    # An exported program has no guards, so any of its inputs may need a gradient later.
+    needed, exporting = 0, torch.compiler.is_exporting()
     for index, tensor in enumerate(inputs):
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        if tensor is not None and (tensor.requires_grad or exporting) and torch.is_grad_enabled():
             needed += 1 << index
     numbers = [*settings[:-1], needed]
     if torch.compiler.is_compiling():
@@ -89,11 +90,16 @@ def _backward(
             "thinly has no second derivative through a fused MLP, SemiSparseActivationLinear, MVUE "
             "or FP8; use SemiSparseLinear with the default recipe and fuse=False"
         )
+    if not ctx.settings.needed:
+        raise RuntimeError("this model was exported under no_grad; export it again to train it")
     stack = list(ctx.saved_tensors)
     inputs, stack[:_INPUTS] = stack[:_INPUTS], []
     release()
     backward = _ARRANGEMENTS[ctx.settings.arrangement].backward
     gradients = backward(ctx.settings, inputs, stack, grad.contiguous())
+    gradients = [
+        g if needed else None for g, needed in zip(gradients, ctx.needs_input_grad, strict=False)
+    ]
     return *gradients, *[None] * (_INPUTS + 1 - len(gradients))
 
 

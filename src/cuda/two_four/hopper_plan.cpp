@@ -31,6 +31,20 @@ double cost(const Target& target, const Problem& problem, int setting, bool fp8)
   return waves * (steps * step + epilogue);
 }
 
+int cheapest_setting(const Target& target, const Problem& problem, bool fp8) {
+  int best = 0;
+  double lowest = std::numeric_limits<double>::infinity();
+  for (int setting = 0; setting < kSettingCount; ++setting) {
+    if (!supports(problem, setting)) continue;
+    const double estimate = cost(target, problem, setting, fp8);
+    if (estimate < lowest) {
+      best = setting;
+      lowest = estimate;
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 bool supports(const Problem& problem, int setting) {
@@ -54,16 +68,22 @@ int fused_setting(const Problem& problem) {
 }
 
 int best_setting(const Target& target, const Problem& problem, bool fp8) {
-  int best = 0;
-  double lowest = std::numeric_limits<double>::infinity();
-  for (int setting = 0; setting < kSettingCount; ++setting) {
-    if (!supports(problem, setting)) continue;
-    const double estimate = cost(target, problem, setting, fp8);
-    if (estimate < lowest) {
-      best = setting;
-      lowest = estimate;
-    }
+  // A model has few shapes, and the search would cost each of its calls some microseconds.
+  using Key = std::array<int64_t, 7>;
+  thread_local std::array<std::pair<Key, int>, 8> recent;
+  thread_local size_t oldest = 0;
+  const Key key = {problem.tokens,
+                   problem.out_features,
+                   problem.in_features,
+                   target.multiprocessors,
+                   static_cast<int>(problem.x),
+                   static_cast<int>(problem.y),
+                   fp8 ? 1 : 0};
+  for (const auto& [known, setting] : recent) {
+    if (known == key) return setting;
   }
+  const int best = cheapest_setting(target, problem, fp8);
+  recent.at(oldest++ % recent.size()) = {key, best};
   return best;
 }
 

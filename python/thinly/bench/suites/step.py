@@ -48,7 +48,7 @@ def run(timer: Timer) -> Iterator[Case]:
 
     steps = {"dense": stepper(dense), SUBJECT: converted()}
     # The host's speed drifts, so the eager steps take many short turns.
-    eager = replace(timer, rounds=5 * timer.rounds).measure(steps, graph=False)
+    eager = replace(timer, rounds=10 * timer.rounds).measure(steps, graph=False)
     yield Case("DINOv2-L, eager", eager, floor=0.97, target=1.03)
     times = timer.measure(steps | {"fastest": converted(Recipe(weight_grad="mvue", fp8=True))})
     fastest = {"dense": times["dense"], SUBJECT: times.pop("fastest")}
