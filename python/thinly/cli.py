@@ -111,7 +111,7 @@ def bench(
         )
     if not chosen:
         for name, suite in SUITES.items():
-            console.print(f"{name:10} {suite.summary}")
+            console.print(f"{name:12} {suite.summary}")
         console.print("\nRun `thinly bench SUITE...`, or `thinly bench --shape TOKENS,OUT,IN`.")
         return
     output.read_results(json)

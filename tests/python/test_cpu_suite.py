@@ -23,8 +23,10 @@ def test_the_suite_checks_and_times_every_case(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "SHAPES", [(128, 256)])
     monkeypatch.setattr(cpu, "ONE_TOKEN_SHAPE", (64, 64))
     (tmp_path / "tiny.smtx.gz").write_bytes(gzip.compress(b"3, 4, 3\r\n0 2 2 3\r\n0 3 1\r\n"))
-    bench("cpu", "--data", tmp_path, "--json", tmp_path / "results.json")
-    cases = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]["cases"]
+    bench("cpu", "cpu-kernels", "--data", tmp_path, "--json", tmp_path / "results.json")
+    suites = json.loads((tmp_path / "results.json").read_text())["suites"]
+    assert all("GFLOP/s" in case["note"] for case in suites["cpu-kernels"]["cases"])
+    cases = suites["cpu"]["cases"]
     assert [case["name"] for case in cases if case["floor"] is None] == ["tiny"]
     assert cases[-1]["microseconds"].keys() == {"dense", "torch CSR", "thinly"}
 

@@ -72,6 +72,9 @@ def ddp_and_fsdp(rank):
         fully_shard(pruned(0, thinly.Magnitude(0.5 + rank / 4)), mesh=mesh)
     with pytest.raises(ValueError, match="before wrapping"):
         thinly.prune(fully_shard(mlp(), mesh=mesh))
+    wrapped = type("Subclass", (nn.parallel.DistributedDataParallel,), {})(mlp())
+    with pytest.raises(ValueError, match="before wrapping"):
+        thinly.prune(wrapped.module)
 
 
 def test_ddp_and_fsdp_equal_one_process(tmp_path):

@@ -11,6 +11,7 @@ from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
+from thinly.layers._distributed import ddp_around
 from thinly.layers.base import Layer
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.layers.sparse_linear import (
@@ -52,7 +53,7 @@ def prune(
             "pass one such as thinly.Magnitude(0.9), or a callable from a weight to a mask"
         )
     layers = select("prune", model, include, exclude)
-    wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+    wrapped = ddp_around(next(iter(layers.values()))) is not None
     if wrapped or any(getattr(m, "_is_fsdp_managed_module", False) for m in layers.values()):
         raise ValueError("prune: the model is under DDP or FSDP2; prune it before wrapping it")
     reasons = _reasons(model, layers)

@@ -52,9 +52,11 @@ def ddp_around(layer: nn.Module) -> Any:
         return next((ddp for ddp in _wrappers if any(m is layer for m in ddp.modules())), None)
 
     if holder() is None:
-        # DDP leaves no mark on what it wraps, so this looks through all objects, which is slow.
-        ddp = nn.parallel.DistributedDataParallel
-        _wrappers.update(each for each in gc.get_objects() if issubclass(type(each), ddp))
+        # DDP leaves no mark on what it wraps, so this asks the collector for its instances.
+        classes: list[type] = [nn.parallel.DistributedDataParallel]
+        for cls in classes:
+            classes.extend(cls.__subclasses__())
+        _wrappers.update(each for each in gc.get_referrers(*classes) if type(each) in classes)
     return holder()
 
 

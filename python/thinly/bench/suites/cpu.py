@@ -39,9 +39,13 @@ _TRAINING: list[tuple[str, Rule, str, float, float]] = [
 ]
 
 
+def in_short_bursts(timer: Timer) -> Timer:
+    """A CPU has no clock to settle, but it has neighbours: many bursts give a steady median."""
+    return replace(timer, burst_seconds=timer.burst_seconds / 5, rounds=3 * timer.rounds)
+
+
 def run(timer: Timer, dlmc: Sequence[tuple[str, Csr]] = ()) -> Iterator[Case]:
-    # A CPU has no clock to settle, but it has neighbours: many short bursts give a steady median.
-    timer = replace(timer, burst_seconds=timer.burst_seconds / 5, rounds=3 * timer.rounds)
+    timer = in_short_bursts(timer)
     for shape in SHAPES:
         size = "{} x {}".format(*shape)
         for name, rule, baseline, floor, target in _TRAINING:
