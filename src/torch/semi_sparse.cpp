@@ -52,7 +52,7 @@ std::pair<MaskedWeight, SavedMask> MaskedWeight::choose(const Call& call, const 
   outputs.bitmask = saved.bitmask;
   outputs.packed_t = saved.packed_t;
   two_four::tile(call.context(), weight, algorithm, outputs);
-  return {{std::move(memory), outputs}, std::move(saved)};
+  return {{std::move(memory), outputs}, saved};
 }
 
 MaskedWeight MaskedWeight::transpose(const Call& call, const MatrixView& weight, DType dtype,

@@ -107,6 +107,18 @@ def test_compiled_equals_eager(model):
         assert_same(seeded(results, model, x, compiled), seeded(results, model, x))
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_equal_blocks_are_compiled_once(fuse):
+    torch.compiler.reset()
+    blocks, graphs = converted(nn.ModuleList(mlp(16, 40, 16) for _ in range(3)), None, fuse), []
+    call = torch.compile(
+        lambda block, x: block(x), backend=lambda g, _: graphs.append(g) or g, fullgraph=True
+    )
+    for block in blocks:
+        call(block, torch.randn(7, 16))
+    assert len(graphs) == 1
+
+
 def test_inductor_and_export_keep_a_fused_recipe(device):
     model = converted(Gated(16, 40, 8), Recipe(weight_grad="mvue"), True).to(device, torch.bfloat16)
     x = inputs(model, 70).requires_grad_()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from thinly._checks import check_numbers, check_same_device, check_tensor
 from thinly.layers._distributed import whole
@@ -24,7 +25,8 @@ class Layer(nn.Module):
 
     def _who(self) -> str:
         shape = f"{type(self).__name__}({self.in_features}, {self.out_features})"
-        return f"{shape} {self._name!r}" if self._name else shape
+        # Traced code that read the name would be compiled again for each layer.
+        return shape if is_compiling() or not self._name else f"{shape} {self._name!r}"
 
     def _describe(self, name: str) -> LayerReport:
         """Its row in a report, under the autocast state of the caller."""
