@@ -1,6 +1,6 @@
 """Trains a byte-level GPT dense and with each 2:4 recipe, and compares their times to equal loss.
 
-    python examples/train_gpt.py    # about three minutes on a Hopper GPU
+    python examples/train_gpt.py    # a few minutes on a Hopper GPU
 
 Every run has a schedule that ends where it is scored. A recipe runs at two lengths, and the time at
 which it would end on its dense baseline's loss is read off the line between them. The text is the

@@ -65,7 +65,7 @@ def laid_out(x, layout):
     return view.copy_(x)
 
 
-def assert_product(actual, a, b, bias=None, rounded_twice=False):
+def assert_product(actual, a, b, bias=None, narrow_sums=False):
     """actual = a @ b + bias at every element, to its own rounding plus that of the sums."""
     a, b = a.detach().double(), b.detach().double()
     exact, size = a @ b, a.abs() @ b.abs()
@@ -75,8 +75,8 @@ def assert_product(actual, a, b, bias=None, rounded_twice=False):
     number = torch.finfo(actual.dtype)
     sums = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
     allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + 16 * sums.eps * size
-    if rounded_twice:
-        allowed += 0.51 * number.eps * (a @ b).abs()
+    if narrow_sums:
+        allowed += 0.51 * number.eps * size
     wrong = ~((actual.detach().double() - exact).abs() <= allowed)
     assert not wrong.any(), f"{int(wrong.sum())} wrong, the first at {wrong.nonzero()[0].tolist()}"
 

@@ -93,6 +93,13 @@ def test_torchs_sparse_product_is_right(device, dtype, monkeypatch):
         check_layer(layer, twin.weight, mask, torch.randn(tokens, 400).to(device, dtype))
 
 
+def test_an_empty_input_of_the_wrong_width_is_refused_when_expanding(device, monkeypatch):
+    layer, _, _ = layer_and_twin("bitmask", 10, 36, device)
+    monkeypatch.setattr(_planned, "plan", lambda *_: (_planned.EXPAND, False, "forced"))
+    with pytest.raises(ValueError, match="last dimension must be 36"):
+        layer(torch.zeros(0, 35, device=device))
+
+
 def test_the_format_is_found_from_the_mask():
     def found(mask):
         layer = SparseLinear.from_dense(nn.Linear(*mask.shape[::-1]), mask)

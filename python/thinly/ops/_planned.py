@@ -76,7 +76,9 @@ def linear(
             form = derived(pattern).indexed if needs_csr else trusted(pattern)
         return _linear(*form.parts(), values, x, bias, column_major)
 
-    features = pattern.shape[transposed]
+    features, depth = pattern.shape[transposed], pattern.shape[not transposed]
+    if x.shape[-1] != depth:
+        raise ValueError(f"the dense operand has {x.shape[-1]} features, but must have {depth}")
     result = x.new_empty((features, tokens) if column_major else (*x.shape[:-1], features))
     y = result.t() if column_major else result.view(tokens, features)
     if tokens == 0:
