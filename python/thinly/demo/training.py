@@ -22,7 +22,7 @@ class Size:
 
 
 # On a GPU, wide enough that the products take most of a step.
-SIZES = {"cpu": Size(128, 2, 64, 16, 400, 3e-3), "cuda": Size(2048, 3, 128, 128, 300, 3e-4)}
+SIZES = {"cpu": Size(128, 2, 64, 16, 400, 2e-3), "cuda": Size(2048, 3, 128, 128, 300, 3e-4)}
 
 
 class Run:
