@@ -65,22 +65,20 @@ class SemiSparseWeight(WithRecipe):
 
     def mask(self) -> Tensor:
         """The (out, in) bool mask that the next call will use."""
-        return _bitmask.to_mask(self._choose(), self.out_features, self.in_features)
+        return _bitmask.to_mask(self._choose()[1], self.out_features, self.in_features)
 
     def to_dense(self) -> nn.Linear:
         """A new nn.Linear that holds the masked weight."""
-        weight = self._oriented(_distributed.whole(self.weight))
-        return dense_linear(
-            self, _bitmask.masked(weight, self._choose()), self.weight.requires_grad
-        )
+        return dense_linear(self, _bitmask.masked(*self._choose()), self.weight.requires_grad)
 
     def _oriented(self, matrix: Tensor) -> Tensor:
         """From the stored orientation to (out, in), or back."""
         return matrix.t() if self._stored_transposed else matrix
 
-    def _choose(self) -> Tensor:
+    def _choose(self) -> tuple[Tensor, Tensor]:
+        """The whole (out, in) weight and its bitmask. Under FSDP2 each call gathers the weight."""
         weight = self._oriented(_distributed.whole(self.weight))
-        return native.choose(weight, _NUMBERS[self.recipe.algorithm])
+        return weight, native.choose(weight, _NUMBERS[self.recipe.algorithm])
 
     def _pruned(self, bitmask: Tensor) -> Tensor:
         """True where a weight is pruned, laid out and sharded as the weight is."""
@@ -89,8 +87,7 @@ class SemiSparseWeight(WithRecipe):
 
     def _pruned_weights(self, scale: Tensor | None) -> Tensor:
         """W * (1 - M) * scale, laid out and sharded as the weight is."""
-        weight = self._oriented(_distributed.whole(self.weight))
-        bitmask = native.choose(weight, _NUMBERS[self.recipe.algorithm])
+        weight, bitmask = self._choose()
         pruned = self._oriented(_bitmask.masked(weight, ~bitmask))
         pruned = pruned if scale is None else pruned * scale.to(pruned.device)
         return _distributed.shard_like(pruned, self.weight)
@@ -102,7 +99,7 @@ class SemiSparseWeight(WithRecipe):
                 "remove the parametrization or the pruning hook before densify"
             )
         weight = self.weight
-        bitmask = self._choose() if masked else None
+        bitmask = self._choose()[1] if masked else None
         if bitmask is not None and id(weight) in shared:
             # Masking in place would change the other holders. Layers with one mask stay tied.
             copies, key = shared[id(weight)], (self.recipe.algorithm, self._stored_transposed)
