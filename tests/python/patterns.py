@@ -82,8 +82,9 @@ def check_layer(layer, weight, mask, x, call=None):
     of_x, of_values, of_bias = torch.autograd.grad(y, [x, layer.values, layer.bias], grad)
     x, y, grad, of_x = (t.reshape(-1, t.shape[-1]) for t in (x, y, grad, of_x))
     # A GPU expands, and for some shapes torch's product rounds partial sums to the result's dtype.
-    assert_product(y, x, weight.t(), layer.bias, narrow_sums=x.is_cuda)
-    assert_product(of_x, grad, weight, narrow_sums=x.is_cuda)
+    narrow = x.is_cuda and x.element_size() == 2
+    assert_product(y, x, weight.t(), layer.bias, narrow_sums=narrow)
+    assert_product(of_x, grad, weight, narrow_sums=narrow)
     assert_sampled(spread(of_values, mask, layer), mask, grad.t(), x)
     assert not of_values[spare_slots(mask, layer)].any()
     assert_product(of_bias[None], grad.new_ones(1, len(grad)), grad)
