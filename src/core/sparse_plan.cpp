@@ -1,68 +1,13 @@
 // Which kernel runs a product on a fixed pattern.
-#include "cpu/sparse_plan.h"
 #include "core/check.h"
 #include "core/sparse_pattern.h"
+#include "core/sparse_planners.h"
+#include "formats/portability.h"
 
 namespace thinly::sparse {
 namespace {
 
 constexpr const char* kNoGpuKernel = "fixed patterns have no GPU kernel";
-
-/// The share of the matrix that a sparse kernel multiplies.
-double density_of(const Pattern& pattern) {
-  const double size = static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);
-  const int64_t multiplied = pattern.kept * pattern.block_rows * pattern.block_cols;
-  return size == 0 ? 0 : static_cast<double>(multiplied) / size;
-}
-
-/// Decoding a bitmask costs the same at any density, and columns cost by the entry.
-bool decodes_in_place(const Target& target, const Pattern& pattern, const Problem& problem) {
-  if (problem.product != Product::kLinear || problem.tokens > cpu::kFewTokens) return false;
-  if (pattern.format == Format::kTwoFour) return true;
-  if (pattern.format != Format::kBitmask || target.backend == Backend::kBaseline ||
-      problem.dtype == DType::kFloat64) {
-    return false;
-  }
-  const double lanes = cpu::vector_bytes(target.backend) / 4.0;
-  return (2 + 0.6 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
-}
-
-/// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the
-/// vector units, and three times that in bf16, for which processors with AVX-512 have instructions.
-bool sparse_is_faster(const Target& target, const Pattern& pattern, const Problem& problem) {
-  // With few tokens, writing the dense matrix alone costs more than the sparse product.
-  constexpr int64_t kTokensToRepayExpansion = 32;
-  const bool blocks = pattern.format == Format::kBlock;
-  const bool forward = problem.product == Product::kLinear;
-  if (problem.tokens <= kTokensToRepayExpansion && (blocks || forward)) return true;
-
-  const bool fast_dense = target.backend == Backend::kAvx512 && problem.dtype == DType::kBFloat16;
-  const double cost = density_of(pattern) * (fast_dense ? 3 : 1);
-  if (blocks) return cost <= 0.85;
-  if (forward) return pattern.format == Format::kTwoFour ? !fast_dense : cost <= 0.55;
-  return cost <= (problem.product == Product::kTransposed ? 0.51 : 0.3);
-}
-
-int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
-  const DType dtype = problem.dtype;
-  if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
-    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols, cpu::kRecordPanels)
-        .bytes(round_up(pattern.cols, kWordCols));
-  }
-  const bool transposed = problem.product == Product::kTransposed;
-  const bool reordered =
-      transposed || pattern.sources != nullptr || pattern.format == Format::kTwoFour;
-  const int64_t values = cpu::wide_values_bytes(pattern, dtype, reordered);
-  if (problem.product == Product::kSampled) {
-    const auto rounds =
-        cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.rows + pattern.cols);
-    return values + rounds.bytes(pattern.rows) + rounds.bytes(pattern.cols);
-  }
-  const int64_t features = transposed ? pattern.rows : pattern.cols;
-  // Blocks are widened one at a time.
-  return (pattern.format == Format::kBlock ? 0 : values) +
-         cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
-}
 
 }  // namespace
 
@@ -76,23 +21,13 @@ Plan sparse_plan(const Target& target, const Pattern& pattern, const Problem& pr
   require(problem.tokens >= 0 && problem.tokens <= kMaxExtent, "there are ", problem.tokens,
           " tokens, but there must be between 0 and ", kMaxExtent);
   require(target.is_cpu(), "no sparse kernel: ", kNoGpuKernel);
-  if (decodes_in_place(target, pattern, problem)) {
-    return {Kernel::kCpuFewTokens, false,
-            conversion_workspace(target, pattern) +
-                cpu::few_tokens_bytes(problem.dtype, problem.tokens, pattern.cols)};
-  }
-  const bool reads_bits = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
-  return {Kernel::kCpuPanels, pattern.has_bitmask() && !reads_bits,
-          panels_workspace(target, pattern, problem)};
+  return cpu_sparse_plan(target, pattern, problem);
 }
 
 Plan plan(const Target& target, const Pattern& pattern, const Problem& problem) {
   check_sizes(pattern);
   if (!target.is_cpu()) return {.reason = kNoGpuKernel};
-  if (!sparse_is_faster(target, pattern, problem)) {
-    return {.reason = "it keeps so many weights that a dense product is faster"};
-  }
-  return sparse_plan(target, pattern, problem);
+  return cpu_plan(target, pattern, problem);
 }
 
 }  // namespace thinly::sparse

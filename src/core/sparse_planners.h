@@ -1,0 +1,21 @@
+// Each device's planning of the products on fixed patterns. The arguments have been checked.
+#pragma once
+
+#include "thinly/sparse.h"
+
+namespace thinly::sparse {
+
+inline constexpr const char* kDenseIsFaster =
+    "it keeps so many weights that a dense product is faster";
+
+/// The share of the matrix that a sparse kernel multiplies.
+inline double density_of(const Pattern& pattern) {
+  const double size = static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);
+  const int64_t multiplied = pattern.kept * pattern.block_rows * pattern.block_cols;
+  return size == 0 ? 0 : static_cast<double>(multiplied) / size;
+}
+
+Plan cpu_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+Plan cpu_sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+
+}  // namespace thinly::sparse

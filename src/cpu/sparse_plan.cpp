@@ -1,0 +1,76 @@
+// Which CPU kernel runs a product on a fixed pattern.
+#include "cpu/sparse_plan.h"
+
+#include "core/sparse_planners.h"
+
+namespace thinly::sparse {
+namespace {
+
+/// Decoding a bitmask costs the same at any density, and columns cost by the entry.
+bool decodes_in_place(const Target& target, const Pattern& pattern, const Problem& problem) {
+  if (problem.product != Product::kLinear || problem.tokens > cpu::kFewTokens) return false;
+  if (pattern.format == Format::kTwoFour) return true;
+  if (pattern.format != Format::kBitmask || target.backend == Backend::kBaseline ||
+      problem.dtype == DType::kFloat64) {
+    return false;
+  }
+  const double lanes = cpu::vector_bytes(target.backend) / 4.0;
+  return (2 + 0.6 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
+}
+
+/// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the
+/// vector units, and three times that in bf16, for which processors with AVX-512 have instructions.
+bool sparse_is_faster(const Target& target, const Pattern& pattern, const Problem& problem) {
+  // With few tokens, writing the dense matrix alone costs more than the sparse product.
+  constexpr int64_t kTokensToRepayExpansion = 32;
+  const bool blocks = pattern.format == Format::kBlock;
+  const bool forward = problem.product == Product::kLinear;
+  if (problem.tokens <= kTokensToRepayExpansion && (blocks || forward)) return true;
+
+  const bool fast_dense = target.backend == Backend::kAvx512 && problem.dtype == DType::kBFloat16;
+  const double cost = density_of(pattern) * (fast_dense ? 3 : 1);
+  if (blocks) return cost <= 0.85;
+  if (forward) return pattern.format == Format::kTwoFour ? !fast_dense : cost <= 0.55;
+  return cost <= (problem.product == Product::kTransposed ? 0.51 : 0.3);
+}
+
+int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
+  const DType dtype = problem.dtype;
+  if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
+    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols, cpu::kRecordPanels)
+        .bytes(round_up(pattern.cols, kWordCols));
+  }
+  const bool transposed = problem.product == Product::kTransposed;
+  const bool reordered =
+      transposed || pattern.sources != nullptr || pattern.format == Format::kTwoFour;
+  const int64_t values = cpu::wide_values_bytes(pattern, dtype, reordered);
+  if (problem.product == Product::kSampled) {
+    const auto rounds =
+        cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.rows + pattern.cols);
+    return values + rounds.bytes(pattern.rows) + rounds.bytes(pattern.cols);
+  }
+  const int64_t features = transposed ? pattern.rows : pattern.cols;
+  // Blocks are widened one at a time.
+  return (pattern.format == Format::kBlock ? 0 : values) +
+         cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
+}
+
+}  // namespace
+
+Plan cpu_sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem) {
+  if (decodes_in_place(target, pattern, problem)) {
+    return {Kernel::kCpuFewTokens, false,
+            conversion_workspace(target, pattern) +
+                cpu::few_tokens_bytes(problem.dtype, problem.tokens, pattern.cols)};
+  }
+  const bool reads_bits = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
+  return {Kernel::kCpuPanels, pattern.has_bitmask() && !reads_bits,
+          panels_workspace(target, pattern, problem)};
+}
+
+Plan cpu_plan(const Target& target, const Pattern& pattern, const Problem& problem) {
+  if (!sparse_is_faster(target, pattern, problem)) return {.reason = kDenseIsFaster};
+  return cpu_sparse_plan(target, pattern, problem);
+}
+
+}  // namespace thinly::sparse
