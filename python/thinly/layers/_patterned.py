@@ -9,7 +9,7 @@ from thinly.layers import _distributed
 from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops import _planned
-from thinly.ops._pattern import BITMASK, BLOCK, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
+from thinly.ops._pattern import BITMASK, BLOCK, BLOCK_SIDES, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
 from thinly.records import LayerReport
 
 _DTYPES = {
@@ -124,7 +124,14 @@ class Patterned(Layer):
         if state["pattern_shape"].shape != (4,) or state["pattern_shape"].is_meta:
             raise ValueError(f"{who}, pattern_shape must hold four integers")
         pattern = self._pattern_from(state)
+        if max(pattern.block) > BLOCK_SIDES[-1] or min(pattern.block) < 1:
+            raise ValueError(f"{who}, pattern_shape gives blocks of {pattern.block}")
         pattern.validate(who)
+        rows, cols = pattern.shape
+        for name in state.keys() & {"bitmask", "row_offsets", "column_indices"}:
+            shape = (rows, (cols + 7) // 8) if name == "bitmask" else (state[name].numel(),)
+            if state[name].shape != shape:
+                raise ValueError(f"{who}, {name} has shape {tuple(state[name].shape)}, not {shape}")
         self._adopt(pattern, state)
         device = pattern.first.device if assign else self._pattern().first.device
         self._set_pattern(pattern.to(device, copy=True), in_place=not assign)
