@@ -1,6 +1,7 @@
 """Sparse linear layers that are faster than dense, for training and inference."""
 
 from thinly import ops
+from thinly.checkpoint import from_pretrained, load, save, save_pretrained
 from thinly.convert.densify import densify
 from thinly.convert.prune import prune
 from thinly.convert.reporting import report
@@ -34,11 +35,15 @@ __all__ = [
     "Threshold",
     "Transposable",
     "densify",
+    "from_pretrained",
+    "load",
     "masked_decay",
     "mlp_layers",
     "ops",
     "prune",
     "report",
+    "save",
+    "save_pretrained",
     "sparsify",
     "tune",
 ]
