@@ -3,18 +3,18 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor, nn
+from torch import nn
 
 from thinly.bench.timer import Timer
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model
+from thinly.convert.trial import as_arguments, trial
 from thinly.layers._modes import compute_dtype
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer
@@ -72,11 +72,7 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
 
 
 def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[Layer, list[_Call]]:
-    if not isinstance(sample, Tensor | Mapping | Sequence) or isinstance(sample, str):
-        raise TypeError(
-            f"tune: sample_inputs is a {type(sample).__name__}; "
-            "pass a tensor, a sequence of arguments or a dict of keywords"
-        )
+    positional, named = as_arguments("tune", "sample_inputs", sample)
     calls: dict[Layer, list[_Call]] = {layer: [] for layer in layers}
 
     def record(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
@@ -85,30 +81,11 @@ def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[La
             autocast = torch.is_autocast_enabled(x.device.type)
             calls[layer].append(_Call(tuple(x.shape), x.dtype, compute_dtype(x), autocast))
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_copied_buffers(model))
+    with trial(model), contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(record, with_kwargs=True))
-        if isinstance(sample, Mapping):
-            model(**sample)
-        else:
-            model(*([sample] if isinstance(sample, Tensor) else sample))
+        model(*positional, **named)
     return calls
-
-
-@contextlib.contextmanager
-def _copied_buffers(model: nn.Module) -> Iterator[None]:
-    """Lets a trial run update running statistics and the like, in copies that are then dropped."""
-    kept = {m: dict(m._buffers) for m in model.modules() if not isinstance(m, Patterned)}
-    try:
-        for module, buffers in kept.items():
-            module._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
-        yield
-    finally:
-        for module, buffers in kept.items():
-            module._buffers.update(buffers)
 
 
 def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) -> float | None:
