@@ -1,6 +1,8 @@
 """Sparse linear layers that are faster than dense, for training and inference."""
 
 from thinly import ops
+from thinly.calibration.sparsegpt import SparseGPT
+from thinly.calibration.wanda import Wanda
 from thinly.checkpoint import from_pretrained, load, save, save_pretrained
 from thinly.convert.densify import densify
 from thinly.convert.prune import prune
@@ -29,11 +31,13 @@ __all__ = [
     "Report",
     "SemiSparseActivationLinear",
     "SemiSparseLinear",
+    "SparseGPT",
     "SparseInputLinear",
     "SparseLinear",
     "SparseOutputLinear",
     "Threshold",
     "Transposable",
+    "Wanda",
     "densify",
     "from_pretrained",
     "load",

@@ -5,6 +5,7 @@ Among equals the lower row-major index is kept, and NaN ranks first.
 
 import math
 import numbers
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -50,7 +51,7 @@ class Magnitude(Sparsifier):
         self._check_number("sparsity", numbers.Real, 0, 1)
 
     def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
-        return _keep_largest(_ranks(weight, kept), self.sparsity)
+        return keep_largest(ranks_of(weight, kept), self.sparsity)
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ class Random(Sparsifier):
         generator = torch.Generator().manual_seed(int(self.seed))
         ranks = torch.empty(weight.shape, dtype=torch.int32, device="cpu")
         ranks = ranks.random_(generator=generator).to(weight.device)
-        return _keep_largest(
-            ranks if kept is None else ranks.masked_fill_(~kept, -1), self.sparsity
-        )
+        return keep_largest(ranks if kept is None else ranks.masked_fill_(~kept, -1), self.sparsity)
 
 
 @dataclass(frozen=True)
@@ -103,10 +102,8 @@ class NM(Sparsifier):
     def _choose(self, weight: Tensor, kept: Tensor | None) -> Tensor:
         rows, cols = weight.shape
         mask = weight.new_empty(rows, cols, dtype=torch.bool)
-        # A few rows at a time, because sorting takes several times the room of what it sorts.
-        step = max(1, 2**20 // max(cols, 1))
-        for part in (slice(row, row + step) for row in range(0, rows, step)):
-            ranks = _ranks(weight[part], None if kept is None else kept[part])
+        for part in few_rows(rows, cols):
+            ranks = ranks_of(weight[part], None if kept is None else kept[part])
             groups = F.pad(ranks, (0, -cols % self.m), value=-2)
             groups = groups.unflatten(1, (ceil_div(cols, self.m), self.m))
             best = groups.argsort(dim=2, descending=True, stable=True)[..., : self.n]
@@ -157,11 +154,17 @@ class Blocks(Sparsifier):
 
         rows, cols = weight.shape
         sides = min(self._sides()[0], rows), min(self._sides()[1], cols)
-        ranks = _ranks(means(weight.abs()), None if kept is None else means(kept) > 0)
-        return spread_blocks(_keep_largest(ranks, self.sparsity), sides, (rows, cols))
+        ranks = ranks_of(means(weight.abs()), None if kept is None else means(kept) > 0)
+        return spread_blocks(keep_largest(ranks, self.sparsity), sides, (rows, cols))
 
 
-def _ranks(weight: Tensor, kept: Tensor | None) -> Tensor:
+def few_rows(rows: int, cols: int) -> Iterator[slice]:
+    """Parts small enough to sort, which takes several times the room of what is sorted."""
+    step = max(1, 2**20 // max(cols, 1))
+    return (slice(row, row + step) for row in range(0, rows, step))
+
+
+def ranks_of(weight: Tensor, kept: Tensor | None) -> Tensor:
     """Integers that order as the magnitudes do."""
     integer = _INTEGERS[weight.element_size()]
     infinity = torch.tensor(math.inf, dtype=weight.dtype, device="cpu").view(integer)
@@ -170,9 +173,12 @@ def _ranks(weight: Tensor, kept: Tensor | None) -> Tensor:
     return ranks if kept is None else ranks.masked_fill_(~kept, -1)
 
 
-def _keep_largest(ranks: Tensor, sparsity: float) -> Tensor:
+def keep_largest(ranks: Tensor, sparsity: float) -> Tensor:
+    return keep_count(ranks, ranks.numel() - round(sparsity * ranks.numel()))
+
+
+def keep_count(ranks: Tensor, count: int) -> Tensor:
     """Bisects for the least rank that is kept, which unlike sorting needs no room."""
-    count = ranks.numel() - round(sparsity * ranks.numel())
     low, high = -1, torch.iinfo(ranks.dtype).max
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,12 +1,16 @@
 """Fixing a pattern in each of a model's linear layers."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from thinly.calibration.method import Calibrated
+from thinly.calibration.walk import calibrate
+from thinly.convert.alignment import align_parameters
+from thinly.convert.choice import Choice, weight_and_kept
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
@@ -20,7 +24,7 @@ from thinly.layers.sparse_linear import (
     make_sparse,
     weight_and_mask,
 )
-from thinly.ops import _by_torch, _pattern, _planned
+from thinly.ops import _by_torch, _pattern
 from thinly.ops._pattern import Pattern
 from thinly.records import Report
 from thinly.sparsifiers import Sparsifier
@@ -32,6 +36,7 @@ def prune(
     *,
     include: Selector | None = None,
     exclude: Selector | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
     """Turns linear layers into `SparseLinear`, in place.
 
@@ -45,6 +50,8 @@ def prune(
         include: Glob patterns over qualified names, or a predicate of (name, module). By default,
             every linear layer.
         exclude: The layers to leave out, in the same form.
+        calibration: Inputs for `Wanda` and `SparseGPT`, each a tensor, a sequence of arguments or a
+            dict of keywords. Tokens that an `attention_mask` marks as padding do not count.
     """
     check_model("prune", model, for_one_layer="thinly.SparseLinear.from_dense(layer, mask)")
     if sparsifier is not None and (not callable(sparsifier) or isinstance(sparsifier, type)):
@@ -52,20 +59,31 @@ def prune(
             f"prune: the sparsifier is {sparsifier!r}; "
             "pass one such as thinly.Magnitude(0.9), or a callable from a weight to a mask"
         )
+    if sparsifier is None and calibration is not None:
+        raise ValueError(
+            "prune: there is calibration data but no sparsifier; "
+            "pass one such as thinly.SparseGPT(0.5)"
+        )
     layers = select("prune", model, include, exclude)
     wrapped = ddp_around(next(iter(layers.values()))) is not None
     if wrapped or any(getattr(m, "_is_fsdp_managed_module", False) for m in layers.values()):
         raise ValueError("prune: the model is under DDP or FSDP2; prune it before wrapping it")
     reasons = _reasons(model, layers)
-    # Patterns are small, so all are chosen before any layer changes.
-    patterns = {
-        name: _choose(f"prune: layer {name!r}", layer, sparsifier)
-        for name, layer in layers.items()
-        if name not in reasons and not (sparsifier is None and isinstance(layer, SparseLinear))
-    }
-    for name, pattern in patterns.items():
-        _convert(name, layers[name], pattern)
-    update_fusions(model, {layers[name] for name in patterns}, fuse=False)
+    pending = {name: layer for name, layer in layers.items() if name not in reasons}
+    # All that can fail comes before any layer changes.
+    if isinstance(sparsifier, Calibrated):
+        choices = calibrate(model, pending, sparsifier, calibration)
+        reasons |= {n: "no calibration token reached it" for n in pending if n not in choices}
+    else:
+        choices = {
+            name: Choice(_choose(f"prune: layer {name!r}", layer, sparsifier))
+            for name, layer in pending.items()
+            if not (sparsifier is None and isinstance(layer, SparseLinear))
+        }
+    changed = {layers[name] for name in choices}
+    for name in list(choices):
+        _convert(name, layers[name], choices.pop(name))
+    update_fusions(model, changed, fuse=False)
     report = describe(model, {n: m for n, m in layers.items() if n not in reasons}, {})
     report.skipped.update(reasons)
     return report
@@ -90,12 +108,10 @@ def _reasons(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
 
 
 def _choose(who: str, layer: nn.Module, sparsifier: Callable[[Tensor], Any] | None) -> Pattern:
-    weight, kept, _ = weight_and_mask(who, layer)
     if sparsifier is None:
+        weight, kept, _ = weight_and_mask(who, layer)
         return _pattern.from_mask(who, weight != 0 if kept is None else kept)
-    if isinstance(layer, SemiSparseWeight):
-        # Its mask prunes nothing for good.
-        kept = None
+    weight, kept = weight_and_kept(who, layer)
     if isinstance(sparsifier, Sparsifier):
         mask = sparsifier._choose(weight, kept)
     else:
@@ -106,6 +122,7 @@ def _choose(who: str, layer: nn.Module, sparsifier: Callable[[Tensor], Any] | No
     return _pattern.from_mask(who, mask if kept is None else mask & kept)
 
 
-def _convert(name: str, layer: nn.Module, pattern: Pattern) -> None:
+def _convert(name: str, layer: nn.Module, choice: Choice) -> None:
     weight, _, requires_grad = weight_and_mask("prune", layer)
-    make_sparse(layer, name, pattern, nn.Parameter(_planned.gather(pattern, weight), requires_grad))
+    make_sparse(layer, name, choice.pattern, nn.Parameter(choice.values_of(weight), requires_grad))
+    align_parameters(layer)

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from thinly.convert.alignment import align_parameters
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
@@ -48,6 +49,7 @@ def sparsify(
     for weight in (layer.get_parameter("weight") for layer in chosen.values()):
         plans(weight.device, weight.dtype)
     for name, layer in chosen.items():
+        align_parameters(layer)
         make_semi_sparse(layer, name, recipe)
     update_fusions(model, set(chosen.values()), fuse)
     return describe(model, layers, reasons)

@@ -1,0 +1,1 @@
+"""Pruning that looks at the inputs which each layer gets."""
