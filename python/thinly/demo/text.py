@@ -1,19 +1,14 @@
 """The bytes that the demo trains on."""
 
-import codecs
 import sysconfig
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from thinly._text import read_bytes
+
 _LIMIT = 16_000_000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def standard_library() -> bytes:
@@ -27,16 +22,7 @@ def standard_library() -> bytes:
 
 def read_file(path: Path) -> bytes:
     """The start of a file. Text becomes UTF-8 with plain line ends, however it was saved."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(4 * _LIMIT)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding:
-        data = data.decode(encoding, errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")[:_LIMIT]
+    return read_bytes(path, _LIMIT)
 
 
 def split(data: bytes, context: int) -> tuple[Tensor, Tensor]:
