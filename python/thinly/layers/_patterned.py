@@ -80,6 +80,8 @@ class Patterned(Layer):
         if _distributed.is_sharded(new):
             # Gathering shards of unequal sizes would hang, so the sizes cannot wait.
             _distributed.check_agreement(self._who(), new, [torch.tensor(self._sizes)])
+            # FSDP2 cannot reduce an empty gradient.
+            new.requires_grad_(new.requires_grad and new.numel() > 0)
         else:
             _distributed.check_agreement(self._who(), old, list(self._pattern().parts()[:2]))
             self._ranks_agree = True
