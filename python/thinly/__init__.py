@@ -10,6 +10,7 @@ from thinly.convert.reporting import report
 from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
 from thinly.decay import masked_decay
+from thinly.layers._ddp import watch_for_ddp as _watch_for_ddp
 from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
 from thinly.layers.semi_sparse import SemiSparseLinear
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear
@@ -20,6 +21,8 @@ from thinly.sparsifiers import NM, Blocks, Magnitude, Random, Threshold, Transpo
 from thinly.tuning.tune import tune
 
 __version__ = "0.1.0"
+
+_watch_for_ddp()
 
 __all__ = [
     "NM",

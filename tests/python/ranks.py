@@ -8,7 +8,10 @@ import torch.distributed as dist
 
 
 def on_two_ranks(function, folder):
-    torch.multiprocessing.spawn(_enter, (function, str(folder / "rendezvous")), nprocs=2)
+    # These imports take longer than most tests, so one server makes them for every rank.
+    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+    arguments = (function, str(folder / "rendezvous"))
+    torch.multiprocessing.start_processes(_enter, arguments, 2, start_method="forkserver")
 
 
 def _enter(rank, function, rendezvous):

@@ -66,6 +66,21 @@ def ddp_and_fsdp(rank):
         assert_close(fresh.state_dict(), single.state_dict(), atol=1e-4, rtol=1e-3)
         model.load_state_dict(model.state_dict())
 
+    empty = fully_shard(pruned(0, thinly.Threshold(9)), mesh=mesh)
+    empty(torch.randn(3, 160)).sum().backward()
+    assert_close(empty[2].bias.grad.full_tensor(), torch.full((16,), 3.0))
+
+    model = pruned(rank, RULES[0])
+    nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    assert_close(model.state_dict(), pruned(0, RULES[0]).state_dict(), rtol=0, atol=0)
+    mask = torch.arange(240).view(6, 40) % (2 + rank) == 0
+    for unequal in (
+        pruned(0, thinly.Magnitude(0.5 + rank / 4)),
+        thinly.SparseInputLinear.from_dense(nn.Linear(40, 8), mask),
+    ):
+        with pytest.raises(ValueError, match="different patterns"):
+            nn.parallel.DistributedDataParallel(unequal)
+
     with pytest.raises(ValueError, match="different patterns"):
         fully_shard(pruned(rank, RULES[0]), mesh=mesh)(torch.randn(2, 160))
     with pytest.raises(ValueError, match="different patterns"):
