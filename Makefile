@@ -7,16 +7,24 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 export PATH := $(PATH):/usr/local/cuda/bin
 
 NATIVE := $(shell find CMakeLists.txt cmake include src tests/cpp)
-SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
+SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 
-.PHONY: demo test lint format wheel clean
+.PHONY: demo test cpp-example lint format wheel clean
 
 demo: .venv/installed
 	$(BIN)/thinly demo
 
-test: .venv/installed
+test: .venv/installed cpp-example
 	ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest -q -n 2
+
+# Built as a user would build it, against an installed copy of the core.
+cpp-example: .venv/installed
+	cmake --install $(BUILD) --component core --prefix $(CURDIR)/build/prefix
+	cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix \
+	  -DCMAKE_CXX_FLAGS='-Wall -Wextra $(if $(CI),-Werror)'
+	cmake --build build/example
+	build/example/products cpu
 
 lint: .venv/installed
 	scripts/ensure-packages.sh clang-format clang-tidy
