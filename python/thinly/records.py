@@ -55,7 +55,7 @@ class Report:
             note = f" ({reasons.index(layer.reason) + 1})" if layer.reason else ""
             speedup = "" if layer.speedup is None else f"{layer.speedup:.2f}x"
             cells = [layer.name or "(model)", layer.format, f"{layer.sparsity:.0%}"]
-            cells += [_size(layer.bytes), *([speedup] if timed else []), kernel + note]
+            cells += [size_text(layer.bytes), *([speedup] if timed else []), kernel + note]
             table.add_row(*map(Text, cells))
         yield table if self.layers else Text("No sparse layers.")
         for number, reason in enumerate(reasons, 1):
@@ -69,7 +69,7 @@ class Report:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

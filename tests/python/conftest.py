@@ -1,9 +1,12 @@
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from thinly import cli
 from thinly._library import BACKENDS, forced_backend
 from thinly.ops import _planned
 from thinly.ops._two_four_native import plans
@@ -40,6 +43,22 @@ def _seed():
 def _nothing_tuned(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("THINLY_CACHE", str(tmp_path_factory.getbasetemp() / "tuning"))
     monkeypatch.setattr(_planned, "choices", {})
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command line in an empty folder. `error` is its exit status or message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["thinly", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        output, notes = capsys.readouterr()
+        return SimpleNamespace(output=output, notes=notes, error=end.value.code)
+
+    return run
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,19 +16,10 @@ from thinly.demo import show, text, training
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs the command line in an empty folder. Gives its output, or its error."""
-    monkeypatch.chdir(tmp_path)
+def command(command, monkeypatch):
     monkeypatch.setattr(cli, "Timer", lambda device: Timer(device, 0.001, 1))
     monkeypatch.setitem(training.SIZES, "cuda", training.SIZES["cpu"])
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["thinly", *arguments])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        return SimpleNamespace(output=capsys.readouterr().out, error=end.value.code)
-
-    return run
+    return command
 
 
 def test_the_demo_trains_both_models(command, tmp_path, device):

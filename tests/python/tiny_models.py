@@ -1,5 +1,6 @@
 """Small transformers models with random weights, each with an input."""
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -23,3 +24,15 @@ BUILDERS = {
 def tiny(name, device="cpu"):
     x = torch.randn(2, 3, 16, 16) if name in ("vit", "dinov2") else torch.randint(50, (2, 9))
     return BUILDERS[name]().to(device).eval(), x.to(device)
+
+
+def letter_tokenizer(template="$A"):
+    """One token for each of 48 characters, then <unk> and <s>."""
+    words = [*"abcdefghijklmnopqrstuvwxyz0123456789 \n\r.,-é€ï!?'", "<unk>", "<s>"]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [], unk_token="<unk>")
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[("<s>", 49)]
+    )
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer)

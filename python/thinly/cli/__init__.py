@@ -1,11 +1,11 @@
 """The `thinly` command."""
 
 import sys
+import warnings
 from dataclasses import replace
-from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -16,39 +16,20 @@ from thinly.bench.cases import BenchmarkError, Case, Suite
 from thinly.bench.csr_peer import read_dlmc
 from thinly.bench.suites import SUITES, cpu
 from thinly.bench.timer import Timer
+from thinly.cli import densifying, evaluation, inspection, pruning
+from thinly.cli.options import DTYPES, DeviceOption, Precision, chosen_device, new_console
 
 app = typer.Typer(
     help="Sparse linear layers that are faster than dense.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
 
-class Device(Enum):
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Precision(Enum):
-    bf16 = "bf16"
-    fp16 = "fp16"
-    fp32 = "fp32"
-
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-DeviceOption = Annotated[Device | None, typer.Option(help="By default the GPU, if there is one.")]
-
-
-def _console() -> Console:
-    # A log has no width of its own, and tables read best unfolded.
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
-
-
-def _device(choice: Device | None) -> torch.device:
-    if choice is Device.cuda and not torch.cuda.is_available():
-        raise ValueError("torch finds no CUDA device; use --device cpu")
-    return torch.device("cuda" if choice is not Device.cpu and torch.cuda.is_available() else "cpu")
+app.command("prune")(pruning.prune)
+app.command("eval")(evaluation.evaluate)
+app.command("inspect")(inspection.inspect)
+app.command("densify")(densifying.densify)
 
 
 @app.command()
@@ -66,10 +47,10 @@ def demo(
 
     if not plot.parent.is_dir() or plot.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot is {plot}; name a .png, .svg or .pdf in a folder that exists")
-    where = _device(device)
+    where = chosen_device(device)
     size = training.SIZES[where.type]
     content = text.standard_library() if data is None else text.read_file(data)
-    show.show(_console(), where, replace(size, steps=steps or size.steps), content, plot)
+    show.show(new_console(), where, replace(size, steps=steps or size.steps), content, plot)
 
 
 @app.command()
@@ -93,7 +74,7 @@ def bench(
     device: DeviceOption = None,
 ) -> None:
     """Check thinly's results, and time it beside its peers."""
-    console, where = _console(), _device(device)
+    console, where = new_console(), chosen_device(device)
     chosen = _named_suites(suites or [], where)
     if data is not None:
         if "cpu" not in chosen:
@@ -106,7 +87,7 @@ def bench(
         precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"
         chosen["shape"] = Suite(
             "{} tokens through a {} x {} layer in ".format(*sizes) + precision,
-            lambda timer: shape.run(timer, sizes, _DTYPES[precision]),
+            lambda timer: shape.run(timer, sizes, DTYPES[precision]),
             where.type,
         )
     if not chosen:
@@ -144,8 +125,20 @@ def _run_suite(console: Console, name: str, suite: Suite, results: Path) -> list
     return cases
 
 
+def _one_line(message: object) -> str:
+    return "thinly: " + " ".join(str(message).split())
+
+
 def main() -> None:
+    # typer exports only a subclass of the error that it raises for a bad command line.
+    usage_error: Any = typer.BadParameter.__base__
     try:
-        app()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(_one_line(message), file=sys.stderr)
+            status = app(sys.argv[1:] or ["--help"], standalone_mode=False)
+    except usage_error as error:
+        print(_one_line(error.format_message()), file=sys.stderr)
+        status = error.exit_code
     except (ValueError, OSError, BenchmarkError, torch.OutOfMemoryError) as error:
-        sys.exit(f"thinly: {error}")
+        status = _one_line(error)
+    sys.exit(status or 0)

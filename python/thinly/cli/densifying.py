@@ -1,0 +1,23 @@
+"""`thinly densify`."""
+
+import torch
+
+import thinly
+from thinly.cli import options
+from thinly.cli.destination import staged
+from thinly.cli.source import Source
+
+
+def densify(
+    model: options.ModelArgument, out: options.OutOption, overwrite: options.OverwriteOption = False
+) -> None:
+    """Turn a packed model into a plain transformers folder, with zeros for the pruned weights."""
+    source = Source(model)
+    if not source.is_sparse:
+        raise ValueError(f"{model} is already a plain transformers model")
+    with staged(out, overwrite, source.folder) as folder:
+        source.save_companions(folder)
+        loaded = source.model(torch.device("cpu"))
+        thinly.densify(loaded)
+        loaded.save_pretrained(folder)
+    options.new_console().print(f"The model is in {out}.")
