@@ -1,6 +1,7 @@
 """Pruning transformers' models."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -68,3 +69,82 @@ def test_weights_mapped_from_a_file_may_start_at_any_byte(rule):
     for each in (model, twin):
         thinly.sparsify(each) if rule is None else thinly.prune(each, rule, calibration=[x])
     torch.testing.assert_close(model(x).logits, twin(x).logits)
+
+
+def whole_model(name, device):
+    """With T5's decoder too. Gives the model, its input, and the names of the projections."""
+    model, x = tiny(name, device)
+    inputs = {model.main_input_name: x}
+    if name == "t5":
+        model = hf.T5ForConditionalGeneration(hf.T5Config(**T5 | {"num_layers": 1}))
+        inputs["decoder_input_ids"] = x[:, :5]
+    names = [name for name, layer in model.named_modules() if is_linear(layer) and ".0." in name]
+    return model.to(device).eval(), inputs, names
+
+
+def train_a_step(model, inputs, names):
+    """Its loss falls, and every projection learns."""
+    weights = [next(model.get_submodule(name).parameters()) for name in names]
+    before, target = copy.deepcopy(weights), torch.randn_like(model(**inputs)[0])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    loss = (model(**inputs)[0] - target).square().mean()
+    loss.backward()
+    optimizer.step()
+    assert (model(**inputs)[0] - target).square().mean() < loss
+    assert not any(map(torch.equal, weights, before))
+
+
+@pytest.mark.parametrize(
+    ("name", "attention", "mlp"),
+    [
+        ("vit", 4, 2),
+        ("dinov2", 4, 2),
+        ("bert", 4, 2),
+        ("t5", 12, 4),
+        ("gpt2", 2, 2),
+        ("llama", 4, 3),
+    ],
+)
+def test_sparsify_prune_train_save_and_load(tmp_path, device, name, attention, mlp):
+    model, inputs, names = whole_model(name, device)
+    assert len(names) == attention + mlp
+    picked = [each for each, layer in model.named_modules() if thinly.mlp_layers(each, layer)]
+    assert picked == [each for each in names if not re.search("att(entio)?n", each.lower())]
+    assert len(picked) == mlp
+
+    steps = [
+        (lambda: thinly.sparsify(model, include=names), "2:4"),
+        (lambda: thinly.prune(model, include=names), "2:4"),
+        (lambda: thinly.prune(model, thinly.Wanda(0.8), include=names, calibration=[inputs]), None),
+    ]
+    for convert, format in steps:
+        report = convert()
+        formats = {layer.name: layer.format for layer in report.layers}
+        assert formats == dict.fromkeys(names, format or "unstructured")
+        train_a_step(model, inputs, names)
+        thinly.save(model, tmp_path / "model.safetensors")
+        fresh = whole_model(name, device)[0]
+        thinly.load(fresh, tmp_path / "model.safetensors")
+        assert torch.equal(fresh(**inputs)[0], model(**inputs)[0])
+
+    thinly.save_pretrained(model, tmp_path / "folder")
+    loaded = thinly.from_pretrained(tmp_path / "folder", device=device)
+    thinly.densify(model)
+    torch.testing.assert_close(loaded(**inputs)[0], model(**inputs)[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("rule", [thinly.Wanda(0.5), thinly.SparseGPT("2:4")], ids=str)
+def test_a_calibrated_model_generates_what_its_twin_does(tmp_path, device, name, rule):
+    model, x = tiny(name, device)
+    # A fresh model's blocks are so weak that it would only repeat its last token.
+    for layer in filter(is_linear, model.base_model.modules()):
+        layer.weight.data.normal_(std=0.5)
+    settings = {"max_new_tokens": 12, "eos_token_id": None, "attention_mask": torch.ones_like(x)}
+    unpruned = model.generate(x, **settings)
+    thinly.prune(model, rule, calibration=[x])
+    thinly.save_pretrained(model, tmp_path)
+    tokens = thinly.from_pretrained(tmp_path, device=device).generate(x, **settings)
+    thinly.densify(model)
+    assert torch.equal(tokens, model.generate(x, **settings))
+    assert not torch.equal(tokens, unpruned)
