@@ -98,6 +98,14 @@ def test_a_fraction_is_exact_even_with_ties(device, method, share):
 
 
 @METHODS
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (1, 1)])
+def test_a_layer_may_have_next_to_no_weights(method, shape):
+    layer = pruned(torch.ones(shape), method("2:4"), torch.ones(3, shape[1]))
+    assert torch.equal(layer.to_dense().weight, torch.ones(shape))
+
+
+@METHODS
 def test_pruning_further_counts_the_whole_weight(method):
     model, x = nn.Sequential(nn.Linear(200, 10)), correlated(50, 200, torch.float32)
     before = torch.ones(10, 200, dtype=torch.bool)
@@ -326,6 +334,10 @@ def test_a_log_shows_progress(monkeypatch, capsys):
         (lambda: thinly.prune(mlp(), Wanda(0.5), calibration="text"), "calibration is a str"),
         (lambda: thinly.prune(mlp(), Wanda(0.5), calibration=["a"]), r"calibration\[0\] is a str"),
         (lambda: thinly.prune(mlp(), Wanda(0.5), calibration=[torch.ones(0, 16)]), "no calib"),
+        (
+            lambda: thinly.prune(mlp(), Wanda(0.5), calibration=[torch.ones(16), torch.ones(3)]),
+            r"fails on calibration\[1\]: .*shapes",
+        ),
         (lambda: thinly.prune(mlp().to("meta"), Wanda(0.5), calibration=[()]), "meta device"),
         (lambda: pruned(torch.ones(2, 2) / 0, Wanda(0.5), torch.ones(2)), "weight holds Inf"),
         (

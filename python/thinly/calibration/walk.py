@@ -29,7 +29,7 @@ def calibrate(
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("prune: the model is on the meta device; load it first")
     walk = _Walk(model, layers, method)
-    runs = [functools.partial(walk.run, sample) for sample in samples]
+    runs = [functools.partial(walk.run, index, sample) for index, sample in enumerate(samples)]
     with _evaluating(model), contextlib.ExitStack() as stack:
         for layer in layers.values():
             stack.enter_context(replaced_forward(layer, functools.partial(walk.forward, layer)))
@@ -66,7 +66,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"), trial(model.eval()):
+        with torch.random.fork_rng(gpus, device_type="cuda"), trial(model):
+            # Not by eval(), which some modules override to change their weights.
+            for module in modes:
+                module.training = False
             yield
     finally:
         for module, training in modes.items():
@@ -86,11 +89,16 @@ class _Walk:
         # The pruned weights of the latest block, which runs once more on every input.
         self._expanded: dict[nn.Module, Tensor] = {}
 
-    def run(self, sample: Arguments) -> None:
+    def run(self, index: int, sample: Arguments) -> None:
         # Copies, because the model may change its input in place.
         args, kwargs = tree_map_only(Tensor, lambda x: x.to(self._device, copy=True), sample)
-        with self._padding.following(sample):
-            self._model(*args, **kwargs)
+        try:
+            with self._padding.following(sample):
+                self._model(*args, **kwargs)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(f"prune: the model fails on calibration[{index}]: {error}") from error
 
     def forward(self, layer: Any, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
         x = next(iter([*args, *kwargs.values()]))
@@ -115,6 +123,8 @@ class _Walk:
     def _choice(self, layer: nn.Module, statistic: Tensor) -> Choice:
         who = self._names[layer]
         weight, kept = weight_and_kept(who, layer)
+        if weight.numel() == 0:
+            return Choice(_pattern.from_mask(who, weight.bool()))
         if not weight.isfinite().all():
             raise ValueError(f"{who}: its weight holds Inf or NaN; exclude it")
         if not statistic.isfinite().all():
