@@ -9,6 +9,8 @@ from torch import nn
 
 import thinly
 from test_calibration import assert_same_weights, prune_by_hand
+from thinly.bench.suites import encoder
+from thinly.bench.timer import Timer
 from thinly.convert.selection import is_linear
 
 hf = pytest.importorskip("transformers")
@@ -148,3 +150,10 @@ def test_a_calibrated_model_generates_what_its_twin_does(tmp_path, device, name,
     thinly.densify(model)
     assert torch.equal(tokens, model.generate(x, **settings))
     assert not torch.equal(tokens, unpruned)
+
+
+def test_the_encoder_suite_checks_and_times_both_models(monkeypatch):
+    sizes = {"dim": 24, "hidden_dim": 48, "n_layers": 1, "vocab_size": 50}
+    monkeypatch.setattr(encoder, "SETTINGS", sizes)
+    (case,) = encoder.run(Timer(torch.device("cpu"), 1e-6, 1))
+    assert (case.microseconds.keys(), case.floor) == ({"dense", "thinly"}, 1.6)

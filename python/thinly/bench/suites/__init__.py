@@ -1,7 +1,18 @@
 """The named suites."""
 
 from thinly.bench.cases import Suite
-from thinly.bench.suites import cpu, cpu_kernels, fp8, mlp, product, recipes, registry, step, tile
+from thinly.bench.suites import (
+    cpu,
+    cpu_kernels,
+    encoder,
+    fp8,
+    mlp,
+    product,
+    recipes,
+    registry,
+    step,
+    tile,
+)
 
 SUITES = {
     "product": Suite("the 2:4 product on nine shapes, beside cuSPARSELt and dense", product.run),
@@ -12,5 +23,6 @@ SUITES = {
     "step": Suite("a DINOv2-L training step (needs transformers)", step.run),
     "cpu": Suite("layers in fp32, beside dense and torch's CSR", cpu.run, "cpu"),
     "cpu-kernels": Suite("each sparse CPU product alone, in fp32", cpu_kernels.run, "cpu"),
+    "encoder": Suite("DistilBERT at 90%, inference (needs transformers)", encoder.run, "cpu"),
     "registry": Suite("the host's cost of a registered operator", registry.run, "cpu"),
 }
