@@ -34,27 +34,6 @@ bool sparse_is_faster(const Target& target, const Pattern& pattern, const Proble
   return cost <= (problem.product == Product::kTransposed ? 0.51 : 0.3);
 }
 
-int64_t panels_workspace(const Target& target, const Pattern& pattern, const Problem& problem) {
-  const DType dtype = problem.dtype;
-  if (pattern.format == Format::kTwoFour && problem.product == Product::kLinear) {
-    return cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.cols, cpu::kRecordPanels)
-        .bytes(round_up(pattern.cols, kWordCols));
-  }
-  const bool transposed = problem.product == Product::kTransposed;
-  const bool reordered =
-      transposed || pattern.sources != nullptr || pattern.format == Format::kTwoFour;
-  const int64_t values = cpu::wide_values_bytes(pattern, dtype, reordered);
-  if (problem.product == Product::kSampled) {
-    const auto rounds =
-        cpu::Rounds::of(target.backend, dtype, problem.tokens, pattern.rows + pattern.cols);
-    return values + rounds.bytes(pattern.rows) + rounds.bytes(pattern.cols);
-  }
-  const int64_t features = transposed ? pattern.rows : pattern.cols;
-  // Blocks are widened one at a time.
-  return (pattern.format == Format::kBlock ? 0 : values) +
-         cpu::Rounds::of(target.backend, dtype, problem.tokens, features).bytes(features);
-}
-
 }  // namespace
 
 Plan cpu_sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem) {
@@ -65,7 +44,8 @@ Plan cpu_sparse_plan(const Target& target, const Pattern& pattern, const Problem
   }
   const bool reads_bits = pattern.format == Format::kTwoFour && problem.product == Product::kLinear;
   return {Kernel::kCpuPanels, pattern.has_bitmask() && !reads_bits,
-          panels_workspace(target, pattern, problem)};
+          cpu::Room::of(target.backend, pattern, problem.product, problem.dtype, problem.tokens)
+              .bytes()};
 }
 
 Plan cpu_plan(const Target& target, const Pattern& pattern, const Problem& problem) {

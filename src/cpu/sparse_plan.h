@@ -14,28 +14,52 @@ inline constexpr int kStripFeatures = sparse::kSmallestBlockSide;
 /// The fixed 2:4 product applies each record that it lays out to this many panels.
 inline constexpr int kRecordPanels = 4;
 
-/// Tokens are packed and multiplied in rounds, so that the workspace stays in the caches.
-struct Rounds {
-  int line_vectors;       ///< 1 or kLineVectors.
-  int64_t tokens;         ///< In a round: whole panels.
-  int64_t feature_bytes;  ///< Of one feature's tokens in a round.
+/// A product's workspace: values in the type of their sums and in the order of the pattern's
+/// entries, if they are not stored so, and then one round of each dense operand. The values are
+/// taken in parts, so that it stays within the size of the input plus the output. Two panels' worth
+/// of those are always allowed, since narrower ones would halve the speed.
+struct Room {
+  Rounds rounds;
+  int64_t part;          ///< The entries or blocks in a part of the values.
+  int64_t values_bytes;  ///< Zero if they are used in place, as one part.
+  int64_t first_bytes;   ///< Of x or lhs.
+  int64_t second_bytes;  ///< Of rhs.
 
-  /// As many tokens as fit in half of a usual L2, but at least `least_panels`.
-  THINLY_INLINE static constexpr Rounds of(Backend backend, DType dtype, int64_t tokens,
-                                           int64_t features, int64_t least_panels = 2) {
-    constexpr int64_t kBytes = int64_t{512} << 10;
-    const int64_t wide = wide_bytes(dtype);
-    const int64_t lanes = vector_bytes(backend) / wide;
-    const int vectors = tokens <= 2 * lanes ? 1 : kLineVectors;
-    const int64_t least = least_panels * vectors * lanes;
-    const int64_t fitting = kBytes / (wide * (features + 1)) / least * least;
-    const int64_t each = round_up(smaller(tokens, fitting > 0 ? fitting : least), vectors * lanes);
-    return {vectors, each, each * wide};
+  THINLY_INLINE constexpr int64_t bytes() const {
+    return values_bytes + first_bytes + second_bytes;
   }
 
-  /// Room for one round of an operand.
-  THINLY_INLINE constexpr int64_t bytes(int64_t features) const {
-    return round_up(round_up(features, kStripFeatures) * feature_bytes, kBufferAlignment);
+  THINLY_INLINE static constexpr Room of(Backend backend, const sparse::Pattern& pattern,
+                                         sparse::Product product, DType dtype, int64_t tokens) {
+    using sparse::Format;
+    using sparse::Product;
+    const bool sampled = product == Product::kSampled;
+    const bool records = pattern.format == Format::kTwoFour && product == Product::kLinear;
+    const bool reordered = product == Product::kTransposed || pattern.sources != nullptr ||
+                           pattern.format == Format::kTwoFour;
+    // These products widen one record or block at a time.
+    const bool direct = records || (pattern.format == Format::kBlock && !sampled);
+    // An empty pattern may lack the sources that were planned for.
+    const bool copies = !direct && (reordered || size_of(dtype) == 2 || pattern.kept == 0);
+
+    const int64_t depth = product == Product::kTransposed ? pattern.rows : pattern.cols;
+    const int64_t first =
+        round_up(sampled ? pattern.rows : depth, records ? sparse::kWordCols : kStripFeatures);
+    const int64_t second = sampled ? round_up(pattern.cols, kStripFeatures) : 0;
+    const int64_t sides = pattern.rows + pattern.cols;
+    const int64_t operands = matrix_bytes(dtype, tokens, sides);
+    const Rounds rounds = Rounds::of(backend, dtype, tokens, first + second,
+                                     copies ? operands / 2 : operands, records ? kRecordPanels : 2);
+    Room room = {rounds, pattern.kept, 0, rounds.bytes(first), rounds.bytes(second)};
+    if (!copies) return room;
+
+    const int64_t least = int64_t{2} * rounds.line_vectors * vector_bytes(backend) * sides;
+    const int64_t left = larger(operands, least) - room.bytes() - kBufferAlignment;
+    const int64_t entry_bytes = pattern.block_rows * pattern.block_cols * wide_bytes(dtype);
+    // A part of a sparse times dense product is whole rows.
+    room.part = smaller(larger(left / entry_bytes, sampled ? 1 : depth), pattern.kept);
+    room.values_bytes = round_up(room.part * entry_bytes, kBufferAlignment);
+    return room;
   }
 };
 
@@ -51,15 +75,6 @@ THINLY_INLINE constexpr int64_t step_cols(const sparse::Pattern& pattern, int64_
   }
   const int64_t steps = smaller(pattern.cols * line_bytes / kL2Bytes, row_entries / kLeastEntries);
   return steps > 1 ? ceil_div(pattern.cols, steps) : pattern.cols;
-}
-
-/// Room for values in the type of their sums and in the order of a pattern's entries. `reordered`
-/// says that the pattern has sources. Blocks are never reordered.
-THINLY_INLINE constexpr int64_t wide_values_bytes(const sparse::Pattern& pattern, DType dtype,
-                                                  bool reordered) {
-  const bool blocks = pattern.format == sparse::Format::kBlock;
-  if (size_of(dtype) > 2 && (blocks || !reordered)) return 0;
-  return round_up((blocks ? pattern.slots : pattern.kept) * wide_bytes(dtype), kBufferAlignment);
 }
 
 /// Room for a few tokens, widened and padded to whole words of a bitmask.

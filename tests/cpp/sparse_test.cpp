@@ -184,6 +184,30 @@ TEST_P(SparseProducts, Sampled) {
   });
 }
 
+TEST_P(SparseProducts, SampledOnATransposeInSeveralParts) {
+  constexpr int64_t kSide = 700;
+  for (const Format format : {Format::kCsr, Format::kBlock}) {
+    const Matrix w(format, kSide, kSide);
+    Room room(w.pattern);
+    const Pattern transposed = transpose(w.pattern, room.indices());
+    for (const int64_t tokens : {3, 70}) {
+      const RandomMatrix lhs(kSide, tokens, 3);
+      const RandomMatrix rhs(kSide, tokens, 4);
+      const Plan chosen = sparse_plan(target_of(Device::kCpu), transposed,
+                                      {Product::kSampled, DType::kFloat32, tokens});
+      std::vector<float> values(w.pattern.slots, NAN);
+      sampled(kCpu, chosen, transposed, lhs.view, rhs.view,
+              {values.data(), DType::kFloat32, w.pattern.slots},
+              Buffer(chosen.workspace_bytes).workspace());
+      for (int64_t i = 0; i < kSide * kSide && !HasFailure(); ++i) {
+        if (w.slot_at[i] < 0) continue;
+        expect_sum(values[w.slot_at[i]], tokens,
+                   [&](int64_t token) { return lhs(i % kSide, token) * rhs(i / kSide, token); });
+      }
+    }
+  }
+}
+
 TEST_P(SparseProducts, ExpandAndGather) {
   for (const Format format : kFormats) {
     const Matrix w(format, kRows, kCols);

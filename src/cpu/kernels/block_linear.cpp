@@ -54,12 +54,12 @@ void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t c
 }
 
 template <class W, int kVectors>
-void multiply(const Context& context, const LinearCall& call, const Rounds& rounds) {
+void multiply(const Context& context, const LinearCall& call, const Room& room) {
   using L = Line<W, kVectors>;
   const Pattern& pattern = call.pattern;
-  const Shares shares = {pattern.row_offsets, index_rows(pattern), 1, 1};
+  const Shares shares = {pattern.row_offsets, 0, index_rows(pattern), 1, 1};
   multiply_rounds<W, kVectors>(
-      context, call, rounds, call.workspace.data(), shares,
+      context, call, room, shares,
       [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
         L sums[sparse::kLargestBlockSide];
         float widened[sparse::kLargestBlockSide * sparse::kLargestBlockSide];
@@ -82,9 +82,9 @@ void multiply(const Context& context, const LinearCall& call, const Rounds& roun
 
 void block_linear(const Context& any_context, const LinearCall& call) {
   const Context context = context_for(any_context, call.pattern, call.x.rows);
-  const Rounds rounds = rounds_of(call.x.dtype, call.x.rows, call.x.cols);
-  visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
-    multiply<W, kVectors>(context, call, rounds);
+  const Room room = room_of(call);
+  visit_line(call.x.dtype, room.rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
+    multiply<W, kVectors>(context, call, room);
   });
 }
 

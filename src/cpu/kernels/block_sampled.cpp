@@ -17,7 +17,7 @@ using Piece = Line<W, kStripFeatures / kLanes<W>>;
 
 /// Packs a matrix of (features, tokens). Strips are panels with the two roles exchanged.
 template <class W>
-const Piece<W>* pack_strips(const Context& context, const MatrixView& matrix, std::byte* room) {
+void pack_strips(const Context& context, const MatrixView& matrix, std::byte* room) {
   // A task reads few enough tokens that rows of a transposed matrix are followed along.
   constexpr int64_t kTaskTokens = 16;
   auto* pieces = reinterpret_cast<Piece<W>*>(room);
@@ -31,7 +31,6 @@ const Piece<W>* pack_strips(const Context& context, const MatrixView& matrix, st
       }
     });
   });
-  return pieces;
 }
 
 /// Adds the first `rows` by `cols` of one square. The rest is spare, and stays zero.
@@ -67,6 +66,7 @@ void add_square(const Piece<W>* lhs, const Piece<W>* rhs, int64_t tokens, int64_
   }
 }
 
+/// `sums` are the block's own.
 template <class W>
 void add_block(const Pattern& pattern, int64_t row, int64_t block, const Piece<W>* lhs,
                const Piece<W>* rhs, int64_t tokens, W* sums) {
@@ -80,7 +80,7 @@ void add_block(const Pattern& pattern, int64_t row, int64_t block, const Piece<W
       add_square<W>(lhs + (top + r) / kStripFeatures * tokens,
                     rhs + (left + c) / kStripFeatures * tokens, tokens,
                     smaller(rows - r, kStripFeatures), smaller(cols - c, kStripFeatures), place,
-                    sums + place.start + r * place.row_stride + c * place.col_stride);
+                    sums + r * place.row_stride + c * place.col_stride);
     }
   }
 }
@@ -88,23 +88,21 @@ void add_block(const Pattern& pattern, int64_t row, int64_t block, const Piece<W
 template <class W>
 void sample(const Context& context, const SampledCall& call) {
   const Pattern& pattern = call.pattern;
-  const Rounds rounds = rounds_of(call.lhs.dtype, call.lhs.cols, pattern.rows + pattern.cols);
-  W* sums = WideValues<W>::start(context, call);
-  std::byte* room = room_for_operands(call);
-  for (int64_t token = 0; token < call.lhs.cols; token += rounds.tokens) {
-    const MatrixView left = rows_of(call.lhs.t(), token, rounds.tokens).t();
-    const auto* lhs = pack_strips<W>(context, left, room);
-    const auto* rhs = pack_strips<W>(context, rows_of(call.rhs.t(), token, rounds.tokens).t(),
-                                     room + rounds.bytes(pattern.rows));
-    parallel_ranges(context, pattern.kept, [&](int64_t begin, int64_t end) {
-      int64_t row = 0;
-      for (int64_t block = begin; block < end; ++block) {
-        while (pattern.row_offsets[row + 1] <= block) ++row;
-        add_block<W>(pattern, row, block, lhs, rhs, left.cols, sums);
+  const auto pack = [&](const MatrixView& operand, std::byte* strips) {
+    pack_strips<W>(context, operand.t(), strips);
+  };
+  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t tokens) {
+    parallel_ranges(context, part.end - part.begin, [&](int64_t begin, int64_t end) {
+      int64_t row = row_of(pattern, part.begin + begin);
+      for (int64_t i = begin; i < end; ++i) {
+        while (pattern.row_offsets[row + 1] <= part.begin + i) ++row;
+        add_block<W>(pattern, row, part.begin + i, static_cast<const Piece<W>*>(lhs),
+                     static_cast<const Piece<W>*>(rhs), tokens,
+                     sums + i * pattern.block_rows * pattern.block_cols);
       }
     });
-  }
-  WideValues<W>::finish(context, call, sums);
+  };
+  sample_rounds<W>(context, call, room_of(call), pack, add);
 }
 
 }  // namespace

@@ -20,15 +20,24 @@ THINLY_INLINE void add_entry(Line<W, kVectors>& sum, const Line<W, kVectors>& x,
   for (int v = 0; v < kVectors; ++v) sum.vectors[v] += x.vectors[v] * value;
 }
 
+/// A part of the pattern's entries, counted from its first.
+template <class W>
+struct Entries {
+  int64_t first;
+  const int32_t* columns;
+  const W* values;
+};
+
 /// Adds whole rows. Several chains of sums hide the latency of the multiply-adds.
 template <class W, int kVectors>
-void add_rows(const int64_t* offsets, int64_t rows, const int32_t* columns, const W* values,
+void add_rows(const int64_t* offsets, int64_t rows, const Entries<W>& entries,
               const Line<W, kVectors>* x, Line<W, kVectors>* sums) {
+  const auto [first, columns, values] = entries;
   constexpr int kChains = kVectors == 1 ? 4 : 2;
   for (int64_t row = 0; row < rows; ++row) {
     Line<W, kVectors> chains[kChains] = {sums[row]};
-    int64_t i = offsets[row];
-    const int64_t end = offsets[row + 1];
+    int64_t i = offsets[row] - first;
+    const int64_t end = offsets[row + 1] - first;
     for (; i + kChains <= end; i += kChains) {
       THINLY_UNROLL
       for (int c = 0; c < kChains; ++c) add_entry(chains[c], x[columns[i + c]], values[i + c]);
@@ -42,9 +51,10 @@ void add_rows(const int64_t* offsets, int64_t rows, const int32_t* columns, cons
 
 /// Adds each row's entries from its cursor up to column `limit`.
 template <class W, int kVectors>
-void add_step(const int64_t* offsets, int64_t rows, const int32_t* columns, const W* values,
+void add_step(const int64_t* offsets, int64_t rows, const Entries<W>& entries,
               const Line<W, kVectors>* x, Line<W, kVectors>* sums, int64_t* cursors,
               int64_t limit) {
+  const auto [first, columns, values] = entries;
   for (int64_t row = 0; row < rows; ++row) {
     // Each row is a stream of its own, and they are too many for the hardware to follow.
     const int64_t ahead = cursors[smaller(row + kRowsAhead, rows - 1)];
@@ -55,7 +65,7 @@ void add_step(const int64_t* offsets, int64_t rows, const int32_t* columns, cons
     Line<W, kVectors> even = sums[row];
     Line<W, kVectors> odd = {};
     int64_t i = cursors[row];
-    for (const int64_t end = offsets[row + 1]; i < end && columns[i] < limit;) {
+    for (const int64_t end = offsets[row + 1] - first; i < end && columns[i] < limit;) {
       add_entry(even, x[columns[i]], values[i]);
       if (++i == end || columns[i] >= limit) break;
       add_entry(odd, x[columns[i]], values[i]);
@@ -67,15 +77,18 @@ void add_step(const int64_t* offsets, int64_t rows, const int32_t* columns, cons
   }
 }
 
+/// Multiplies the rows of `shares`, whose values make one part.
 template <class W, int kVectors>
-void multiply(const Context& context, const LinearCall& call, const Rounds& rounds) {
+void multiply(const Context& context, const LinearCall& call, const Room& room,
+              const Shares& shares) {
   using L = Line<W, kVectors>;
   const Pattern& pattern = call.pattern;
-  const W* values = WideValues<W>::read(context, call);
+  const Part part = {pattern.row_offsets[shares.top], pattern.row_offsets[shares.bottom]};
+  const Entries<W> entries = {part.begin, pattern.column_indices + part.begin,
+                              WideValues<W>::read(context, call, part)};
   const int64_t step = step_cols(pattern, sizeof(L));
-  const Shares shares = {pattern.row_offsets, pattern.rows, 4, kLanes<W>};
   multiply_rounds<W, kVectors>(
-      context, call, rounds, room_for_operands(call), shares,
+      context, call, room, shares,
       [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
         L sums[kSlabRows];
         int64_t cursors[kSlabRows];
@@ -85,11 +98,11 @@ void multiply(const Context& context, const LinearCall& call, const Rounds& roun
           const int64_t* offsets = pattern.row_offsets + top;
           start_lines(call.bias, top, rows, sums);
           if (step >= pattern.cols) {
-            add_rows(offsets, rows, pattern.column_indices, values, x, sums);
+            add_rows(offsets, rows, entries, x, sums);
           } else {
-            for (int64_t row = 0; row < rows; ++row) cursors[row] = offsets[row];
+            for (int64_t row = 0; row < rows; ++row) cursors[row] = offsets[row] - part.begin;
             for (int64_t col = 0; col < pattern.cols; col += step) {
-              add_step(offsets, rows, pattern.column_indices, values, x, sums, cursors, col + step);
+              add_step(offsets, rows, entries, x, sums, cursors, col + step);
             }
           }
           Panels<W, kVectors>::store(sums, rows, y, token, top);
@@ -106,7 +119,7 @@ void multiply_token(const Context& context, const LinearCall& call) {
   const T* values = static_cast<const T*>(call.values.data);
   W* x = reinterpret_cast<W*>(call.workspace.data());
   for (int64_t col = 0; col < pattern.cols; ++col) x[col] = widen(at<T>(call.x, 0, col));
-  const Shares shares = {pattern.row_offsets, pattern.rows, 4, 1};
+  const Shares shares = {pattern.row_offsets, 0, pattern.rows, 4, 1};
   over_panels(context, 1, shares, [&](int64_t /*panel*/, int64_t first, int64_t last) {
     const int32_t* columns = pattern.column_indices;
     for (int64_t row = first; row < last; ++row) {
@@ -129,9 +142,13 @@ void csr_linear(const Context& any_context, const LinearCall& call) {
   if (call.x.rows == 1 && call.pattern.sources == nullptr) {
     return visit(call.x.dtype, [&]<class T>(T) { multiply_token<T>(context, call); });
   }
-  const Rounds rounds = rounds_of(call.x.dtype, call.x.rows, call.x.cols);
-  visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
-    multiply<W, kVectors>(context, call, rounds);
+  const Pattern& pattern = call.pattern;
+  const Room room = room_of(call);
+  visit_line(call.x.dtype, room.rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
+    for (int64_t top = 0, bottom = 0; top < pattern.rows; top = bottom) {
+      bottom = row_of(pattern, pattern.row_offsets[top] + room.part);
+      multiply<W, kVectors>(context, call, room, {pattern.row_offsets, top, bottom, 4, kLanes<W>});
+    }
   });
 }
 

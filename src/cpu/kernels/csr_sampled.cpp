@@ -13,16 +13,6 @@ using sparse::SampledCall;
 
 constexpr int kBatch = 64;
 
-/// The row that holds `entry`.
-int64_t row_of(const Pattern& pattern, int64_t entry) {
-  int64_t low = 0;
-  for (int64_t high = pattern.rows; low < high;) {
-    const int64_t middle = (low + high) / 2;
-    pattern.row_offsets[middle + 1] <= entry ? low = middle + 1 : high = middle;
-  }
-  return low;
-}
-
 /// Adds the lanes of each of `count` vectors to its sum.
 template <class W>
 THINLY_INLINE void add_folded(const Vector<W>* partial, int64_t count, W* sums) {
@@ -36,7 +26,7 @@ THINLY_INLINE void add_folded(const Vector<W>* partial, int64_t count, W* sums) 
   }
 }
 
-/// Adds one panel's part to the sums of entries [begin, end), the first of which is in `row`.
+/// Adds one panel's part to `sums`, those of entries [begin, end). The first is in `row`.
 template <class W, int kVectors>
 void add_panel(const Pattern& pattern, int64_t row, int64_t begin, int64_t end,
                const Line<W, kVectors>* lhs, const Line<W, kVectors>* rhs, W* sums) {
@@ -56,39 +46,39 @@ void add_panel(const Pattern& pattern, int64_t row, int64_t begin, int64_t end,
         partial[i - batch] = sum;
       }
     }
-    add_folded(partial, batch_end - batch, sums + batch);
+    add_folded(partial, batch_end - batch, sums + (batch - begin));
   }
 }
 
 template <class W, int kVectors>
-void sample(const Context& context, const SampledCall& call, const Rounds& rounds) {
-  using P = Panels<W, kVectors>;
+void sample(const Context& context, const SampledCall& call, const Room& room) {
+  using L = Line<W, kVectors>;
   const Pattern& pattern = call.pattern;
-  W* sums = WideValues<W>::start(context, call);
-  std::byte* room = room_for_operands(call);
-  for (int64_t token = 0; token < call.lhs.cols; token += rounds.tokens) {
-    const MatrixView left = rows_of(call.lhs.t(), token, rounds.tokens);
-    const auto* lhs = P::pack(context, left, pattern.rows, room);
-    const auto* rhs = P::pack(context, rows_of(call.rhs.t(), token, rounds.tokens), pattern.cols,
-                              room + rounds.bytes(pattern.rows));
-    parallel_ranges(context, ceil_div(pattern.kept, kBatch), [&](int64_t begin, int64_t end) {
-      const int64_t row = row_of(pattern, begin * kBatch);
-      for (int64_t panel = 0; panel * Line<W, kVectors>::kTokens < left.rows; ++panel) {
-        add_panel(pattern, row, begin * kBatch, smaller(end * kBatch, pattern.kept),
-                  lhs + panel * pattern.rows, rhs + panel * pattern.cols, sums);
-      }
-    });
-  }
-  WideValues<W>::finish(context, call, sums);
+  const auto pack = [&](const MatrixView& operand, std::byte* panels) {
+    Panels<W, kVectors>::pack(context, operand, operand.cols, panels);
+  };
+  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t tokens) {
+    parallel_ranges(
+        context, ceil_div(part.end - part.begin, kBatch), [&](int64_t low, int64_t high) {
+          const int64_t begin = part.begin + low * kBatch;
+          const int64_t end = smaller(part.begin + high * kBatch, part.end);
+          const int64_t row = row_of(pattern, begin);
+          for (int64_t panel = 0; panel * L::kTokens < tokens; ++panel) {
+            add_panel(pattern, row, begin, end, static_cast<const L*>(lhs) + panel * pattern.rows,
+                      static_cast<const L*>(rhs) + panel * pattern.cols, sums + low * kBatch);
+          }
+        });
+  };
+  sample_rounds<W>(context, call, room, pack, add);
 }
 
 }  // namespace
 
 void csr_sampled(const Context& any_context, const SampledCall& call) {
   const Context context = context_for(any_context, call.pattern, call.lhs.cols);
-  const Rounds rounds = rounds_of(call.lhs.dtype, call.lhs.cols, call.lhs.rows + call.rhs.rows);
-  visit_line(call.lhs.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
-    sample<W, kVectors>(context, call, rounds);
+  const Room room = room_of(call);
+  visit_line(call.lhs.dtype, room.rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
+    sample<W, kVectors>(context, call, room);
   });
 }
 

@@ -12,18 +12,8 @@ void over_values(const Context& context, int64_t count, const Task& task) {
   });
 }
 
-/// How wide values map to stored ones.
-struct Mapping {
-  int64_t count;
-  const int32_t* sources;
-  bool in_place;
-
-  static Mapping of(const sparse::Pattern& pattern, DType dtype) {
-    const bool in_place = wide_values_bytes(pattern, dtype, pattern.sources != nullptr) == 0;
-    if (pattern.format == sparse::Format::kBlock) return {pattern.slots, nullptr, in_place};
-    return {pattern.kept, pattern.sources, in_place};
-  }
-};
+/// The values of one entry or block.
+int64_t unit_of(const sparse::Pattern& pattern) { return pattern.block_rows * pattern.block_cols; }
 
 }  // namespace
 
@@ -43,17 +33,17 @@ void Panels<W, kVectors>::store(const Line<W, kVectors>* lines, int64_t count,
 }
 
 template <class W>
-const W* WideValues<W>::read(const Context& context, const sparse::LinearCall& call) {
-  const Mapping mapping = Mapping::of(call.pattern, call.values.dtype);
-  if (mapping.in_place) return static_cast<const W*>(call.values.data);
+const W* WideValues<W>::read(const Context& context, const sparse::LinearCall& call, Part part) {
+  if (room_of(call).values_bytes == 0) return static_cast<const W*>(call.values.data);
   W* wide = reinterpret_cast<W*>(call.workspace.data());
+  const int32_t* sources = call.pattern.sources;
   visit_narrow<W>(call.values.dtype, [&]<class T>(T) {
     const T* stored = static_cast<const T*>(call.values.data);
-    over_values(context, mapping.count, [&](int64_t begin, int64_t end) {
-      if (mapping.sources == nullptr) {
-        for (int64_t i = begin; i < end; ++i) wide[i] = widen(stored[i]);
+    over_values(context, part.end - part.begin, [=](int64_t begin, int64_t end) {
+      if (sources == nullptr) {
+        for (int64_t i = begin; i < end; ++i) wide[i] = widen(stored[part.begin + i]);
       } else {
-        for (int64_t i = begin; i < end; ++i) wide[i] = widen(stored[mapping.sources[i]]);
+        for (int64_t i = begin; i < end; ++i) wide[i] = widen(stored[sources[part.begin + i]]);
       }
     });
   });
@@ -61,29 +51,33 @@ const W* WideValues<W>::read(const Context& context, const sparse::LinearCall& c
 }
 
 template <class W>
-W* WideValues<W>::start(const Context& context, const sparse::SampledCall& call) {
-  const Mapping mapping = Mapping::of(call.pattern, call.values.dtype);
-  if (mapping.count < call.values.size) {
-    __builtin_memset(call.values.data, 0, call.values.size * size_of(call.values.dtype));
-  }
-  W* sums = static_cast<W*>(mapping.in_place ? call.values.data : call.workspace.data());
-  over_values(context, mapping.count, [&](int64_t begin, int64_t end) {
+W* WideValues<W>::start(const Context& context, const sparse::SampledCall& call, Part part) {
+  const bool in_place = room_of(call).values_bytes == 0;
+  W* sums = static_cast<W*>(in_place ? call.values.data : call.workspace.data());
+  const int64_t count = (part.end - part.begin) * unit_of(call.pattern);
+  over_values(context, count, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) sums[i] = 0;
   });
   return sums;
 }
 
 template <class W>
-void WideValues<W>::finish(const Context& context, const sparse::SampledCall& call, const W* sums) {
-  const Mapping mapping = Mapping::of(call.pattern, call.values.dtype);
-  if (mapping.in_place) return;
+void WideValues<W>::finish(const Context& context, const sparse::SampledCall& call, Part part) {
+  if (room_of(call).values_bytes == 0) return;
+  const W* sums = reinterpret_cast<const W*>(call.workspace.data());
+  const int32_t* sources = call.pattern.sources;
+  const int64_t unit = unit_of(call.pattern);
   visit_narrow<W>(call.values.dtype, [&]<class T>(T) {
     T* stored = static_cast<T*>(call.values.data);
-    over_values(context, mapping.count, [&](int64_t begin, int64_t end) {
-      if (mapping.sources == nullptr) {
-        for (int64_t i = begin; i < end; ++i) stored[i] = convert<T>(sums[i]);
+    over_values(context, (part.end - part.begin) * unit, [=](int64_t begin, int64_t end) {
+      if (sources == nullptr) {
+        for (int64_t i = begin; i < end; ++i) stored[part.begin * unit + i] = convert<T>(sums[i]);
+      } else if (unit == 1) {
+        for (int64_t i = begin; i < end; ++i) stored[sources[part.begin + i]] = convert<T>(sums[i]);
       } else {
-        for (int64_t i = begin; i < end; ++i) stored[mapping.sources[i]] = convert<T>(sums[i]);
+        for (int64_t i = begin; i < end; ++i) {
+          stored[sources[part.begin + i / unit] * unit + i % unit] = convert<T>(sums[i]);
+        }
       }
     });
   });

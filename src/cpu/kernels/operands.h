@@ -8,17 +8,14 @@
 
 namespace thinly::cpu::THINLY_ISA {
 
-THINLY_INLINE Rounds rounds_of(DType dtype, int64_t tokens, int64_t features) {
-  return Rounds::of(Backend::THINLY_ISA_BACKEND, dtype, tokens, features);
+THINLY_INLINE Room room_of(const sparse::LinearCall& call) {
+  return Room::of(Backend::THINLY_ISA_BACKEND, call.pattern, sparse::Product::kLinear, call.x.dtype,
+                  call.x.rows);
 }
 
-/// Up to `count` of a matrix's rows, from `first`.
-template <class View>
-THINLY_INLINE View rows_of(View view, int64_t first, int64_t count) {
-  using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, const char, char>;
-  view.data = static_cast<Byte*>(view.data) + first * view.row_stride * size_of(view.dtype);
-  view.rows = smaller(view.rows - first, count);
-  return view;
+THINLY_INLINE Room room_of(const sparse::SampledCall& call) {
+  return Room::of(Backend::THINLY_ISA_BACKEND, call.pattern, sparse::Product::kSampled,
+                  call.lhs.dtype, call.lhs.cols);
 }
 
 /// Calls `visitor(W{})` with the type in which sums of `dtype` are kept.
@@ -53,42 +50,57 @@ struct Panels {
                     int64_t token, int64_t feature);
 };
 
-/// Values as `wide_values_bytes` describes them: in place, or at the start of the workspace.
-template <class W>
-struct WideValues {
-  static const W* read(const Context& context, const sparse::LinearCall& call);
-
-  /// Zeros, to which a sampled product adds.
-  static W* start(const Context& context, const sparse::SampledCall& call);
-  static void finish(const Context& context, const sparse::SampledCall& call, const W* sums);
+/// The entries or blocks [begin, end) of a pattern.
+struct Part {
+  int64_t begin;
+  int64_t end;
 };
 
-/// The part of a call's workspace that follows its wide values.
-template <class Call>
-THINLY_INLINE std::byte* room_for_operands(const Call& call) {
-  return call.workspace.data() +
-         wide_values_bytes(call.pattern, call.values.dtype, call.pattern.sources != nullptr);
+/// A part's values as `Room` describes them: in place, or at the start of the workspace.
+template <class W>
+struct WideValues {
+  static const W* read(const Context& context, const sparse::LinearCall& call, Part part);
+
+  /// Zeros, to which a sampled product adds.
+  static W* start(const Context& context, const sparse::SampledCall& call, Part part);
+  static void finish(const Context& context, const sparse::SampledCall& call, Part part);
+};
+
+/// The first of the rows [low, high) for which `reached` holds, or else `high`.
+template <class Reached>
+THINLY_INLINE int64_t first_row(int64_t low, int64_t high, const Reached& reached) {
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    reached(middle) ? high = middle : low = middle + 1;
+  }
+  return low;
 }
 
-/// Divides a pattern's rows into shares of equal work: entries, plus `row_cost` for each row.
+/// The row that holds an entry or a block, or the number of rows if none does.
+THINLY_INLINE int64_t row_of(const sparse::Pattern& pattern, int64_t entry) {
+  return first_row(0, index_rows(pattern),
+                   [&](int64_t row) { return pattern.row_offsets[row + 1] > entry; });
+}
+
+/// Divides the rows [top, bottom) into shares of equal work: entries, plus `row_cost` for each row.
 struct Shares {
   static constexpr int64_t kCount = 240;
 
   const int64_t* offsets;
-  int64_t rows;
+  int64_t top;
+  int64_t bottom;
   int64_t row_cost;
   int64_t alignment;
 
-  /// The first row of a share. That of share kCount is `rows`.
+  /// The first row of a share. That of share kCount is `bottom`.
   int64_t start(int64_t share) const {
-    if (share == kCount) return rows;
-    const int64_t goal = (offsets[rows] + rows * row_cost) * share / kCount;
-    int64_t low = 0;
-    for (int64_t high = rows; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      offsets[middle] + middle* row_cost < goal ? low = middle + 1 : high = middle;
-    }
-    return smaller((low + alignment / 2) / alignment * alignment, rows);
+    if (share == kCount) return bottom;
+    const auto work = [&](int64_t row) {
+      return offsets[row] - offsets[top] + (row - top) * row_cost;
+    };
+    const int64_t goal = work(bottom) * share / kCount;
+    const int64_t found = first_row(top, bottom, [&](int64_t row) { return work(row) >= goal; });
+    return smaller(top + (found - top + alignment / 2) / alignment * alignment, bottom);
   }
 };
 
@@ -105,19 +117,51 @@ void over_panels(const Context& context, int64_t panels, const Shares& shares, c
   });
 }
 
-/// Packs each round of x, and calls `multiply(panel's lines, y, token, first_row, last_row)`.
+/// Packs each round of x, and calls `multiply(panel's lines, y, token, first_row, last_row)`. An
+/// only round is packed just for the rows at the top, and stays for the rest.
 template <class W, int kVectors, class Multiply>
-void multiply_rounds(const Context& context, const sparse::LinearCall& call, const Rounds& rounds,
-                     std::byte* room, const Shares& shares, const Multiply& multiply) {
-  constexpr int kTokens = Line<W, kVectors>::kTokens;
-  for (int64_t token = 0; token < call.x.rows; token += rounds.tokens) {
-    const MutableMatrixView y = rows_of(call.y, token, rounds.tokens);
-    const auto* lines = Panels<W, kVectors>::pack(context, rows_of(call.x, token, rounds.tokens),
-                                                  call.x.cols, room);
-    over_panels(context, ceil_div(y.rows, kTokens), shares,
+void multiply_rounds(const Context& context, const sparse::LinearCall& call, const Room& room,
+                     const Shares& shares, const Multiply& multiply) {
+  using L = Line<W, kVectors>;
+  const int64_t each = room.rounds.tokens;
+  std::byte* panels = call.workspace.data() + room.values_bytes;
+  for (int64_t token = 0; token < call.x.rows; token += each) {
+    if (shares.top == 0 || each < call.x.rows) {
+      Panels<W, kVectors>::pack(context, rows_of(call.x, token, each), call.x.cols, panels);
+    }
+    const MutableMatrixView y = rows_of(call.y, token, each);
+    over_panels(context, ceil_div(y.rows, L::kTokens), shares,
                 [&](int64_t panel, int64_t first, int64_t last) {
-                  multiply(lines + panel * call.x.cols, y, panel * kTokens, first, last);
+                  multiply(reinterpret_cast<const L*>(panels) + panel * call.x.cols, y,
+                           panel * L::kTokens, first, last);
                 });
+  }
+}
+
+/// For each part of the values and each round, has `pack(operand's tokens, room)` pack both
+/// operands, unless they are still there, and calls `add(part, its sums, lhs, rhs, tokens)`.
+template <class W, class Pack, class Add>
+void sample_rounds(const Context& context, const sparse::SampledCall& call, const Room& room,
+                   const Pack& pack, const Add& add) {
+  const int64_t tokens = call.lhs.cols;
+  const int64_t each = room.rounds.tokens;
+  std::byte* lhs = call.workspace.data() + room.values_bytes;
+  std::byte* rhs = lhs + room.first_bytes;
+  const sparse::Pattern& pattern = call.pattern;
+  if (pattern.kept * pattern.block_rows * pattern.block_cols < call.values.size) {
+    __builtin_memset(call.values.data, 0, call.values.size * size_of(call.values.dtype));
+  }
+  for (int64_t begin = 0; begin < pattern.kept; begin += room.part) {
+    const Part part = {begin, smaller(begin + room.part, pattern.kept)};
+    W* sums = WideValues<W>::start(context, call, part);
+    for (int64_t token = 0; token < tokens; token += each) {
+      if (begin == 0 || each < tokens) {
+        pack(rows_of(call.lhs.t(), token, each), lhs);
+        pack(rows_of(call.rhs.t(), token, each), rhs);
+      }
+      add(part, sums, lhs, rhs, smaller(tokens - token, each));
+    }
+    WideValues<W>::finish(context, call, part);
   }
 }
 

@@ -14,6 +14,15 @@ struct Line {
   Vector<W> vectors[kVectors];
 };
 
+/// Up to `count` of a matrix's rows, from `first`.
+template <class View>
+THINLY_INLINE View rows_of(View view, int64_t first, int64_t count) {
+  using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, const char, char>;
+  view.data = static_cast<Byte*>(view.data) + first * view.row_stride * size_of(view.dtype);
+  view.rows = smaller(view.rows - first, count);
+  return view;
+}
+
 template <class T>
 THINLY_INLINE Vector<Wide<T>> load_widened(const T* from) {
   Wide<T> lanes[kLanes<Wide<T>>];

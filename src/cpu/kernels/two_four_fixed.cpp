@@ -105,8 +105,7 @@ void multiply(const Context& context, const sparse::LinearCall& call, const Roun
 
 void two_four_fixed_linear(const Context& any_context, const sparse::LinearCall& call) {
   const Context context = context_for(any_context, call.pattern, call.x.rows);
-  const Rounds rounds = Rounds::of(Backend::THINLY_ISA_BACKEND, call.x.dtype, call.x.rows,
-                                   call.x.cols, kRecordPanels);
+  const Rounds rounds = room_of(call).rounds;
   visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
     multiply<W, kVectors>(context, call, rounds);
   });

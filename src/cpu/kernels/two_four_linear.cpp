@@ -32,22 +32,28 @@ void multiply_slab(const LinearCall& call, const Line<Wide<T>, kVectors>* panel,
 }
 
 template <class T, int kVectors>
-void multiply(const Context& context, const LinearCall& call) {
+void multiply(const Context& context, const LinearCall& call, const Rounds& rounds) {
   constexpr int kTokens = Line<Wide<T>, kVectors>::kTokens;
   const Layout layout = Layout::of(call.w.rows, call.w.cols);
   const int64_t features = layout.steps * kRecordSide;
-  const auto* panels = pack_panels<T, kVectors>(context, call.x, features, call.workspace);
-  parallel(context, ceil_div(call.x.rows, kTokens) * layout.slabs, [&](int64_t task) {
-    const int64_t panel = task / layout.slabs;
-    multiply_slab<T>(call, panels + panel * features, panel * kTokens, task % layout.slabs);
-  });
+  for (int64_t token = 0; token < call.x.rows; token += rounds.tokens) {
+    const MatrixView x = rows_of(call.x, token, rounds.tokens);
+    const auto* panels = pack_panels<T, kVectors>(context, x, features, call.workspace);
+    parallel(context, ceil_div(x.rows, kTokens) * layout.slabs, [&](int64_t task) {
+      const int64_t panel = task / layout.slabs;
+      multiply_slab<T>(call, panels + panel * features, token + panel * kTokens,
+                       task % layout.slabs);
+    });
+  }
 }
 
 }  // namespace
 
 void two_four_linear(const Context& context, const LinearCall& call) {
+  const Rounds rounds = packed_rounds(Backend::THINLY_ISA_BACKEND, call.w.dtype, call.x.rows,
+                                      round_up(call.w.cols, kRecordSide));
   visit(call.w.dtype, [&]<class T>(T) {
-    (call.x.rows <= kLanes<Wide<T>> ? multiply<T, 1> : multiply<T, kLineVectors>)(context, call);
+    (rounds.line_vectors == 1 ? multiply<T, 1> : multiply<T, kLineVectors>)(context, call, rounds);
   });
 }
 
