@@ -1,9 +1,11 @@
 #include "torch/tensors.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <memory>
 
 #include "core/check.h"
 
@@ -48,6 +50,18 @@ void* current_stream(int32_t index) {
 
 void on_torch_threads(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) {
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, body, state));
+}
+
+/// From 32 MB up, glibc maps fresh memory for every tensor. Faulting that in by small pages would
+/// add a tenth to a sparse product's time. The advice is only a hint, so a refusal is ignored.
+void prefer_huge_pages(const Tensor& tensor) {
+  constexpr size_t kMappedBytes = size_t{32} << 20;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  void* start = tensor.data_ptr();
+  size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes >= kMappedBytes && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
 }
 
 Shape contiguous_strides(const Shape& shape) {
@@ -168,7 +182,9 @@ Tensor Call::allocate(const Shape& shape, const Shape& strides, int32_t torch_dt
     throw std::runtime_error(std::string(cuda ? "CUDA" : "CPU") +
                              " out of memory. thinly could not allocate a tensor");
   }
-  return Tensor(tensor);
+  Tensor result(tensor);
+  if (!cuda) prefer_huge_pages(result);
+  return result;
 }
 
 Tensor Call::empty(const Shape& shape, DType dtype) const {
