@@ -15,7 +15,6 @@ import torch
 import typer
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 import thinly
 from thinly.language import context_of, read_text, spread, tokenize, windows
@@ -32,6 +31,12 @@ def fine_tune(
         str(folder), warmup_steps=0.1, report_to="none", dataloader_pin_memory=False, **settings
     )
     Trainer(model, arguments, train_dataset=examples).train(resume_from_checkpoint=resume)
+
+
+def last_checkpoint(folder: Path) -> str | None:
+    """The Trainer writes its state last, so a checkpoint without one was cut short."""
+    whole = [str(state.parent) for state in folder.glob("checkpoint-*/trainer_state.json")]
+    return max(whole, key=lambda name: int(name.rpartition("-")[2]), default=None)
 
 
 def main(
@@ -74,7 +79,7 @@ def main(
         model,
         text,
         out,
-        get_last_checkpoint(str(out)) if resume else None,
+        last_checkpoint(out),
         max_steps=steps,
         per_device_train_batch_size=batch,
         learning_rate=learning_rate,

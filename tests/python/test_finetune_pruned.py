@@ -50,7 +50,7 @@ def test_a_resumed_run_ends_where_a_whole_one_does(tmp_path, monkeypatch, name, 
     with pytest.raises(typer.BadParameter, match="pass --resume"):
         main(*arguments, **settings)
     shutil.rmtree("out/final")
-    shutil.rmtree("out/checkpoint-8")
+    Path("out/checkpoint-8/trainer_state.json").unlink()
     steps = []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         main(*arguments, **settings, resume=True)
