@@ -2,7 +2,14 @@
 //
 // Bad arguments throw std::invalid_argument before any kernel runs. The products trust a pattern's
 // indices, so pass those from a user or a file through `validate` first.
+//
+// On a GPU, a pattern's arrays lie in device memory, and values and bitmasks start on a 16-byte
+// boundary.
 #pragma once
+
+#include <array>
+#include <string>
+#include <vector>
 
 #include "thinly/context.h"
 #include "thinly/view.h"
@@ -26,11 +33,13 @@ struct Pattern {
   int64_t block_rows = 1;
   int64_t block_cols = 1;
 
-  const uint8_t* bitmask = nullptr;  ///< (rows, ceil(cols / 8)), lowest bit first.
-  const int64_t* row_offsets = nullptr;
+  const uint8_t* bitmask = nullptr;         ///< (rows, ceil(cols / 8)), lowest bit first.
+  const int64_t* row_offsets = nullptr;     ///< On a GPU, kBitmask needs those of `count_rows`.
   const int32_t* column_indices = nullptr;  ///< Ascending within a row.
   const int32_t* sources = nullptr;  ///< Optional: each entry's or block's place in the values.
   bool column_major_blocks = false;
+  const void* gaps = nullptr;  ///< kBitmask: those of `find_gaps`, where a plan needs them.
+  bool flipped = false;        ///< kTwoFour: the bitmask and the values are those of its transpose.
 
   constexpr bool has_bitmask() const {
     return format == Format::kBitmask || format == Format::kTwoFour;
@@ -47,6 +56,20 @@ bool validate(const Pattern& pattern, Order order = Order::kAscending);
 
 /// How many entries or blocks it keeps.
 int64_t count_kept(const Pattern& pattern);
+
+/// Writes where each row of a bitmask starts among the kept entries, and then their number.
+void count_rows(const Pattern& pattern, int64_t* row_offsets);
+
+/// A GPU multiplies few tokens by a kBitmask pattern through its gaps: about a byte for each entry,
+/// on a 16-byte boundary. The pattern may have up to 65,536 columns.
+int64_t gaps_bytes(const Pattern& pattern);
+void find_gaps(const Pattern& pattern, void* gaps);
+
+/// Whether a kTwoFour pattern keeps at most two of every aligned four in its columns too.
+bool is_two_four_both_ways(const Pattern& pattern);
+
+/// The transpose of such a pattern, over the same arrays. It serves `linear` on a GPU, in 16 bits.
+Pattern flip(const Pattern& pattern);
 
 /// Room for a derived pattern: an offset for each of its rows or block rows and one more, and
 /// `count_kept` of each of the others.
@@ -72,12 +95,23 @@ struct Problem {
   Product product = Product::kLinear;
   DType dtype = DType::kFloat32;
   int64_t tokens = 0;  ///< The rows of x, or the length of the sampled product's sums.
+
+  /// Of x and y, or of lhs and rhs. Only a GPU's workspace depends on it, and kOther needs most.
+  std::array<Storage, 2> storage = {Storage::kOther, Storage::kOther};
 };
 
 enum class Kernel : int {
   kExpand,        ///< No sparse kernel: use `expand` or `gather`, and a dense product.
   kCpuFewTokens,  ///< Reads the values in place.
   kCpuPanels,
+  kGpuRows,  ///< This and the next three are for few tokens, and read the values in place.
+  kGpuGaps,  ///< Needs the pattern's `gaps`.
+  kGpuFewTwoFour,
+  kGpuFewBlocks,
+  kGpuTwoFour,  ///< Packs the values for `two_four::linear`.
+  kGpuCsr,
+  kPortableBlocks,
+  kHopperBlocks,
 };
 
 struct Plan {
@@ -85,6 +119,7 @@ struct Plan {
   bool needs_csr = false;  ///< The product takes the pattern's `to_csr`, and not its bitmask.
   int64_t workspace_bytes = 0;
   const char* reason = nullptr;  ///< Why it expands.
+  int setting = 0;               ///< Which of the kernel's variants runs.
 };
 
 /// The plan expected to be fastest.
@@ -92,6 +127,17 @@ Plan plan(const Target& target, const Pattern& pattern, const Problem& problem);
 
 /// The best plan with a sparse kernel. Throws if the target has none.
 Plan sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+
+/// Every plan with a sparse kernel that can run the problem, the likeliest to win first.
+std::vector<Plan> sparse_plans(const Target& target, const Pattern& pattern,
+                               const Problem& problem);
+
+/// The plan with this kernel and setting. Throws unless it can run the problem.
+Plan plan_with(const Target& target, const Pattern& pattern, const Problem& problem, Kernel kernel,
+               int setting);
+
+/// A plan's kernel and setting in words, such as "csr staged 512x64".
+std::string describe(const Target& target, const Plan& plan);
 
 /// y = x w^T + bias, accumulated in fp32 or better, where w is `values` on `pattern`. `bias` is
 /// optional and may have any dtype. For w @ d, pass d.t() and the result's t().
@@ -107,11 +153,11 @@ void sampled(const Context& context, const Plan& plan, const Pattern& pattern,
 /// The workspace that `expand` and `gather` need.
 int64_t conversion_workspace(const Target& target, const Pattern& pattern);
 
-/// Writes the matrix out in full, with zeros where it is pruned. CPU only.
+/// Writes the matrix out in full, with zeros where it is pruned.
 void expand(const Context& context, const Pattern& pattern, const VectorView& values,
             const MutableMatrixView& dense, Workspace workspace);
 
-/// Takes the kept entries of a dense matrix, and writes zero to spare slots. CPU only.
+/// Takes the kept entries of a dense matrix, and writes zero to spare slots.
 void gather(const Context& context, const Pattern& pattern, const MatrixView& dense,
             const MutableVectorView& values, Workspace workspace);
 

@@ -73,6 +73,7 @@ enum class Kernel : int {
   kExpand,  ///< No sparse kernel: unpack the weight and use a dense product.
   kCpu,
   kHopper,
+  kPortable,
 };
 
 struct Plan {

@@ -7,6 +7,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+TUNED_TO_EXPAND = "tuning found a dense product faster"
+
 
 @dataclass(frozen=True)
 class LayerReport:

@@ -51,6 +51,7 @@ void check_epilogue(const Context& context, const Epilogue& epilogue, int64_t in
 const char* unsupported_reason(const Target& target, DType dtype, int64_t out_features,
                                int64_t in_features) {
   if (const char* reason = two_four::expansion_reason(target, dtype)) return reason;
+  if (target.backend == Backend::kPortable) return "the fused GPU kernel needs a Hopper card";
   if (out_features == 0 || in_features == 0) return "a fused layer cannot be empty";
   if (target.is_cpu() || (out_features % 8 == 0 && in_features % 8 == 0)) return nullptr;
   return "the fused GPU kernel needs sizes that are multiples of 8";

@@ -26,16 +26,13 @@ struct SampledCall {
   Workspace workspace;
 };
 
-/// A back end for which `plan` always expands leaves these null.
 struct Kernels {
-  /// Writes where each row of a bitmask starts among the kept entries, and then their number.
+  /// The CPU's, which counts a bitmask's rows on each call. A GPU is given them.
   void (*count_rows)(const Context&, const Pattern&, int64_t* row_offsets);
   void (*linear)(const Context&, const LinearCall&);
   void (*sampled)(const Context&, const SampledCall&);
   void (*expand)(const Context&, const Pattern&, const VectorView&, const MutableMatrixView&);
   void (*gather)(const Context&, const Pattern&, const MatrixView&, const MutableVectorView&);
 };
-
-inline constexpr Kernels kNoKernels = {};
 
 }  // namespace thinly::sparse

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "formats/sparse_layout.h"
+#include "formats/gaps_layout.h"
 
 namespace thinly::sparse {
 namespace {
@@ -15,6 +15,14 @@ namespace {
 bool is_block_side(int64_t side) {
   return side >= kSmallestBlockSide && side <= kLargestBlockSide &&
          std::has_single_bit(static_cast<uint64_t>(side));
+}
+
+int64_t kept_in_row(const Pattern& pattern, int64_t row) {
+  int64_t kept = 0;
+  for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
+    kept += std::popcount(word_at(pattern, row, col));
+  }
+  return kept;
 }
 
 void validate_bitmask(const Pattern& pattern) {
@@ -104,8 +112,9 @@ void check_sizes(const Pattern& pattern) {
           "the blocks are ", pattern.block_rows, " x ", pattern.block_cols,
           ", but each side must be 16, 32, 64 or 128 in the block format, and 1 in the others");
   require(pattern.kept >= 0 && pattern.slots >= 0, "the pattern has a negative count");
+  require(!pattern.flipped || pattern.format == Format::kTwoFour, "only 2:4 can be flipped");
   const int64_t slots = pattern.format == Format::kTwoFour
-                            ? pattern.rows * two_four_row_slots(pattern.cols)
+                            ? stored(pattern).rows * two_four_row_slots(stored(pattern).cols)
                             : pattern.kept * pattern.block_rows * pattern.block_cols;
   const bool may_have_spare = pattern.format == Format::kCsr && pattern.sources != nullptr;
   require(may_have_spare ? pattern.slots >= slots : pattern.slots == slots, "there are ",
@@ -127,24 +136,82 @@ void check_pattern(const Pattern& pattern) {
 bool validate(const Pattern& pattern, Order order) {
   check_pattern(pattern);
   if (!pattern.has_bitmask()) return validate_indices(pattern, order);
-  validate_bitmask(pattern);
+  validate_bitmask(stored(pattern));
+  require(!pattern.flipped || is_two_four_both_ways(pattern),
+          "the pattern is flipped, but it is not 2:4 both ways");
   return true;
 }
 
 int64_t count_kept(const Pattern& pattern) {
   check_pattern(pattern);
   if (!pattern.has_bitmask()) return pattern.kept;
+  const Pattern bits = stored(pattern);
   int64_t kept = 0;
-  for (int64_t row = 0; row < pattern.rows; ++row) {
-    for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
-      kept += std::popcount(word_at(pattern, row, col));
-    }
-  }
+  for (int64_t row = 0; row < bits.rows; ++row) kept += kept_in_row(bits, row);
   return kept;
 }
 
+void count_rows(const Pattern& pattern, int64_t* row_offsets) {
+  check_pattern(pattern);
+  require(pattern.format == Format::kBitmask && row_offsets != nullptr,
+          "count_rows takes a kBitmask pattern and room for its offsets");
+  row_offsets[0] = 0;
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    row_offsets[row + 1] = row_offsets[row] + kept_in_row(pattern, row);
+  }
+}
+
+int64_t gaps_bytes(const Pattern& pattern) {
+  check_sizes(pattern);
+  return Gaps::first_of(pattern.rows, pattern.kept) * int64_t{sizeof(Gaps)};
+}
+
+void find_gaps(const Pattern& pattern, void* gaps) {
+  require(pattern.format == Format::kBitmask && pattern.cols <= kMostGapsCols,
+          "find_gaps takes a kBitmask pattern of at most ", kMostGapsCols, " columns");
+  validate(pattern);
+  require((gaps != nullptr || gaps_bytes(pattern) == 0) && is_aligned(gaps, sizeof(Gaps)),
+          "the gaps need room on a 16-byte boundary");
+  auto* records = static_cast<Gaps*>(gaps);
+  std::fill_n(records, gaps_bytes(pattern) / sizeof(Gaps), Gaps{});
+  int64_t kept = 0;
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    int64_t before = -1;
+    for_each_bit(pattern, row, kept, [&](int64_t col, int64_t slot) {
+      Gaps& record = records[Gaps::first_of(row, slot)];
+      if (before < 0 || slot % kRunValues == 0) {
+        record.start_at(static_cast<uint32_t>(col));
+      } else {
+        record.set_step(static_cast<int>(slot % kRunValues), static_cast<uint32_t>(col - before));
+      }
+      before = col;
+      ++kept;
+    });
+  }
+}
+
+bool is_two_four_both_ways(const Pattern& pattern) {
+  check_pattern(pattern);
+  require(pattern.format == Format::kTwoFour, "only a 2:4 pattern can be 2:4 both ways");
+  const Pattern bits = stored(pattern);
+  for (int64_t row = 0; row < bits.rows; row += 4) {
+    for (int64_t col = 0; col < bits.cols; col += kWordCols) {
+      const auto word = [&](int i) {
+        return row + i < bits.rows ? word_at(bits, row + i, col) : 0;
+      };
+      if (in_three_of_four(word(0), word(1), word(2), word(3)) != 0) return false;
+    }
+  }
+  return true;
+}
+
+Pattern flip(const Pattern& pattern) {
+  require(pattern.format == Format::kTwoFour, "only 2:4 can be flipped: use transpose");
+  return flipped(pattern);
+}
+
 Pattern to_csr(const Pattern& pattern, const Indices& room) {
-  require(pattern.has_bitmask(), "to_csr takes a pattern with a bitmask");
+  require(pattern.has_bitmask() && !pattern.flipped, "to_csr takes an unflipped bitmask");
   validate(pattern);
   const bool with_sources = pattern.format == Format::kTwoFour;
   check_room(pattern, room, count_kept(pattern), with_sources);

@@ -1,6 +1,8 @@
 // Each device's planning of the products on fixed patterns. The arguments have been checked.
 #pragma once
 
+#include <optional>
+
 #include "thinly/sparse.h"
 
 namespace thinly::sparse {
@@ -17,5 +19,15 @@ inline double density_of(const Pattern& pattern) {
 
 Plan cpu_plan(const Target& target, const Pattern& pattern, const Problem& problem);
 Plan cpu_sparse_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+
+/// Empty where no sparse kernel can run the problem.
+std::optional<Plan> gpu_sparse_plan(const Target& target, const Pattern& pattern,
+                                    const Problem& problem);
+std::optional<Plan> gpu_plan_with(const Target& target, const Pattern& pattern,
+                                  const Problem& problem, Kernel kernel, int setting);
+std::vector<Plan> gpu_sparse_plans(const Target& target, const Pattern& pattern,
+                                   const Problem& problem);
+Plan gpu_plan(const Target& target, const Pattern& pattern, const Problem& problem);
+std::string describe_gpu(const Target& target, const Plan& plan);
 
 }  // namespace thinly::sparse

@@ -3,6 +3,7 @@
 
 #include "core/check.h"
 #include "cpu/panel_plan.h"
+#include "cuda/dense/aligned.h"
 #include "cuda/two_four/hopper_plan.h"
 
 namespace thinly::two_four {
@@ -16,11 +17,17 @@ Plan sparse_plan(const Target& target, const Problem& problem, int setting) {
             cpu::panels_bytes(target.backend, problem.dtype, problem.tokens,
                               round_up(problem.in_features, kRecordSide))};
   }
+  if (target.backend == Backend::kPortable) {
+    // Its loads need row-major tokens, and its stores take any layout.
+    const bool copies = problem.x != Storage::kRowMajor;
+    return {Kernel::kPortable, 0,
+            copies ? cuda::aligned_bytes(problem.tokens, problem.in_features, problem.dtype) : 0};
+  }
   return {Kernel::kHopper, setting, hopper::Copies::of(problem).bytes()};
 }
 
 bool supports(const Target& target, const Problem& problem, int setting) {
-  return target.is_cpu() ? setting == 0 : hopper::supports(problem, setting);
+  return target.backend == Backend::kHopper ? hopper::supports(problem, setting) : setting == 0;
 }
 
 }  // namespace
@@ -31,7 +38,6 @@ Problem Problem::of(const MatrixView& x, const MatrixView& y) {
 
 const char* expansion_reason(const Target& target, DType dtype) {
   if (target.is_cpu()) return nullptr;
-  if (target.backend != Backend::kHopper) return "the 2:4 GPU kernel needs a Hopper card";
   if (size_of(dtype) != 2)
     return "the 2:4 GPU kernel needs 16 bits: use autocast, bfloat16 or float16";
   return nullptr;
@@ -39,7 +45,9 @@ const char* expansion_reason(const Target& target, DType dtype) {
 
 Plan plan(const Target& target, const Problem& problem) {
   if (const char* reason = expansion_reason(target, problem.dtype)) return {.reason = reason};
-  return sparse_plan(target, problem, target.is_cpu() ? 0 : hopper::best_setting(target, problem));
+  return sparse_plan(
+      target, problem,
+      target.backend == Backend::kHopper ? hopper::best_setting(target, problem) : 0);
 }
 
 std::vector<Plan> sparse_plans(const Target& target, const Problem& problem) {

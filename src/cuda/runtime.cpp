@@ -52,11 +52,17 @@ Target current_target() {
   return target;
 }
 
-void allow_shared_memory(const void* kernel, int bytes, std::atomic<uint64_t>& devices) {
+void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices) {
   const uint64_t device = uint64_t{1} << current_device();
   if ((devices & device) != 0) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "reserving shared memory");
+  int most = 0;
+  cudaFuncAttributes attributes = {};
+  const char* action = "reserving shared memory";
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device()),
+        action);
+  check(cudaFuncGetAttributes(&attributes, kernel), action);
+  most -= static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), action);
   devices |= device;
 }
 

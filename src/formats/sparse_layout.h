@@ -25,6 +25,25 @@ THINLY_INLINE constexpr int64_t source_of(const Pattern& pattern, int64_t entry)
   return pattern.sources == nullptr ? entry : pattern.sources[entry];
 }
 
+THINLY_INLINE constexpr Pattern flipped(Pattern pattern) {
+  const int64_t rows = pattern.rows;
+  pattern.rows = pattern.cols;
+  pattern.cols = rows;
+  pattern.flipped = !pattern.flipped;
+  return pattern;
+}
+
+/// The pattern as its arrays describe it.
+THINLY_INLINE constexpr Pattern stored(const Pattern& pattern) {
+  return pattern.flipped ? flipped(pattern) : pattern;
+}
+
+/// The bits that are set in three or more of the words.
+template <class Word>
+THINLY_INLINE constexpr Word in_three_of_four(Word a, Word b, Word c, Word d) {
+  return (a & b & (c | d)) | ((a | b) & c & d);
+}
+
 /// The bitmask's 64 columns from `col`, a multiple of 64. Bits past the edge read as clear.
 THINLY_INLINE uint64_t word_at(const Pattern& pattern, int64_t row, int64_t col) {
   const uint8_t* bytes = pattern.bitmask + row * ceil_div(pattern.cols, 8) + col / 8;
@@ -43,6 +62,14 @@ THINLY_INLINE uint64_t word_at(const Pattern& pattern, int64_t row, int64_t col)
 THINLY_INLINE constexpr uint64_t in_second_slot(uint64_t word) {
   return word & ((word << 1 & 0x6666666666666666U) | (word << 2 & 0x4444444444444444U) |
                  0x8888888888888888U);
+}
+
+/// The column within its group of the entry in the group's first or second slot, or -1 if that slot
+/// is spare. `group` is the group's four bits.
+THINLY_INLINE constexpr int column_of_slot(uint32_t group, bool second) {
+  const auto later = static_cast<uint32_t>(in_second_slot(group));
+  const uint32_t bit = second ? later : group ^ later;
+  return bit == 0 ? -1 : static_cast<int>(smaller(bit >> 1, 3));
 }
 
 /// Calls `visit(col, slot)` for each entry of a row with a bitmask. `first` is the number of

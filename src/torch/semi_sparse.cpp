@@ -5,8 +5,8 @@
 namespace thinly::adapter {
 namespace {
 
-bool expands(const Call& call, DType dtype) {
-  return two_four::expansion_reason(call.target(), dtype) != nullptr;
+bool expands(const Call& call, DType dtype, Way way) {
+  return way == kExpanded || two_four::expansion_reason(call.target(), dtype) != nullptr;
 }
 
 int64_t saved_bytes(const MatrixView& weight, DType dtype, bool with_transpose) {
@@ -16,8 +16,8 @@ int64_t saved_bytes(const MatrixView& weight, DType dtype, bool with_transpose) 
 
 /// Room for the masked matrix in the form that its product reads.
 std::pair<Tensor, two_four::Outputs> allocate_masked(const Call& call, const MatrixView& matrix,
-                                                     DType dtype) {
-  if (expands(call, dtype)) {
+                                                     DType dtype, Way way) {
+  if (expands(call, dtype, way)) {
     const Tensor memory = call.empty_like(matrix, dtype);
     return {memory, {.dense = matrix_of(memory)}};
   }
@@ -45,29 +45,38 @@ SavedMask SavedMask::of(const Call& call, const Tensor& bytes, const MatrixView&
 
 std::pair<MaskedWeight, SavedMask> MaskedWeight::choose(const Call& call, const MatrixView& weight,
                                                         DType dtype, two_four::Algorithm algorithm,
-                                                        bool keep_transpose) {
+                                                        bool keep_transpose, Way way) {
   SavedMask saved =
-      SavedMask::allocate(call, weight, dtype, keep_transpose && !expands(call, dtype));
-  auto [memory, outputs] = allocate_masked(call, weight, dtype);
+      SavedMask::allocate(call, weight, dtype, keep_transpose && !expands(call, dtype, way));
+  auto [memory, outputs] = allocate_masked(call, weight, dtype, way);
   outputs.bitmask = saved.bitmask;
   outputs.packed_t = saved.packed_t;
   two_four::tile(call.context(), weight, algorithm, outputs);
-  return {{std::move(memory), outputs}, saved};
+  return {{std::move(memory), outputs, way}, saved};
 }
 
 MaskedWeight MaskedWeight::transpose(const Call& call, const MatrixView& weight, DType dtype,
-                                     const Tensor& saved_bytes) {
+                                     const Tensor& saved_bytes, Way way) {
   const SavedMask saved = SavedMask::of(call, saved_bytes, weight, dtype);
-  if (saved.packed_t.values != nullptr) return {saved.bytes, {.packed = saved.packed_t}};
-  const auto [memory, outputs] = allocate_masked(call, weight.t(), dtype);
+  if (saved.packed_t.values != nullptr && way != kExpanded) {
+    return {saved.bytes, {.packed = saved.packed_t}, way};
+  }
+  const auto [memory, outputs] = allocate_masked(call, weight.t(), dtype, way);
   two_four::apply(call.context(), weight, saved.bitmask,
                   {.packed_t = outputs.packed, .dense = outputs.dense.t()});
-  return {memory, outputs};
+  return {memory, outputs, way};
 }
 
 void MaskedWeight::multiply(Call& call, const Matrix& x, const std::optional<Tensor>& bias,
                             const Matrix& y) const {
-  const two_four::Plan plan = two_four::plan(call.target(), two_four::Problem::of(x.view, y.view));
+  const auto problem = two_four::Problem::of(x.view, y.view);
+  two_four::Plan plan =
+      way_ == kExpanded ? two_four::Plan{} : two_four::plan(call.target(), problem);
+  // The tuner saw row-major operands, which every setting takes.
+  if (way_ >= 0 && problem.x == Storage::kRowMajor) {
+    const auto plans = two_four::sparse_plans(call.target(), problem);
+    if (way_ < std::ssize(plans)) plan = plans[way_];
+  }
   if (plan.kernel == two_four::Kernel::kExpand) {
     linear_dense(call, x, {memory_, expanded_}, bias, y);
   } else {

@@ -21,7 +21,8 @@ std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& weight,
   const Matrix input = Matrix::of(x);
 
   const auto [masked, saved] =
-      MaskedWeight::choose(call, w, input.view.dtype, algorithm_from(algorithm), keep_transpose);
+      MaskedWeight::choose(call, w, input.view.dtype, algorithm_from(algorithm), keep_transpose,
+                           tuned_way(input, w.rows));
   const Matrix y = Matrix::of(call.empty(shape_with_last(x, w.rows), input.view.dtype));
   masked.multiply(call, input, as_contiguous(bias), y);
   return {y.owner, saved.bytes};
@@ -46,7 +47,7 @@ std::tuple<Gradient, Gradient, Gradient> backward(const Tensor& any_grad,
   if (for_bias) of_bias = bias_gradient(call, grad.view, w.dtype);
   if (for_input) {
     of_input = call.empty(shape_with_last(any_grad, w.cols), grad.view.dtype);
-    MaskedWeight::transpose(call, w, grad.view.dtype, saved)
+    MaskedWeight::transpose(call, w, grad.view.dtype, saved, tuned_way(grad, w.cols))
         .multiply(call, grad, std::nullopt, Matrix::of(*of_input));
   }
   if (x) of_weight = weight_gradient(call, grad, Matrix::of(*x), w);

@@ -257,8 +257,6 @@ TEST(SparsePlan, ExpandsOnlyWhereThatIsFasterOrThereIsNoKernel) {
   EXPECT_EQ(plan({Backend::kAvx2}, with(100'000), problem).kernel, Kernel::kCpuPanels);
   EXPECT_EQ(plan({Backend::kAvx2}, with(900'000), problem).kernel, Kernel::kExpand);
   EXPECT_EQ(sparse_plan({Backend::kAvx2}, with(900'000), problem).kernel, Kernel::kCpuPanels);
-  EXPECT_NE(plan({Backend::kHopper, 132}, with(1000), problem).reason, nullptr);
-  EXPECT_REJECTED(sparse_plan({Backend::kHopper, 132}, with(1000), problem), "no sparse kernel");
 }
 
 TEST(SparsePlan, TheWorkspaceStopsGrowingWithTheTokens) {

@@ -10,6 +10,7 @@ from thinly import cli
 from thinly._library import BACKENDS, forced_backend
 from thinly.ops import _planned
 from thinly.ops._two_four_native import plans
+from thinly.tuning import semi_sparse
 
 settings.register_profile(
     "seeded",
@@ -43,6 +44,7 @@ def _seed():
 def _nothing_tuned(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("THINLY_CACHE", str(tmp_path_factory.getbasetemp() / "tuning"))
     monkeypatch.setattr(_planned, "choices", {})
+    semi_sparse.forget()
 
 
 @pytest.fixture
@@ -74,7 +76,7 @@ def backend(request):
     name = request.param
     device = torch.device("cpu" if name in BACKENDS[:3] else "cuda")
     with forced_backend(name):
-        if name != "portable" and plans(device, torch.bfloat16).kernel != name:
+        if plans(device, torch.bfloat16).kernel != name:
             pytest.skip(f"this machine cannot run {name}")
         yield device
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from reference import assert_product
 from thinly import SparseLinear
+from thinly.ops import _planned
 
 # Each is stored differently, or takes another kernel.
 KINDS = ["csr", "bitmask", "crowded", "2:4", "block", "full blocks"]
@@ -39,15 +40,15 @@ def layer_and_twin(kind, rows, cols, device="cpu", dtype=torch.float32, mask=Non
 
 def slots_of(mask, layer):
     """For each kept weight in row-major order, its place in the values, as the manual words it."""
-    row, col = mask.cpu().nonzero(as_tuple=True)
+    row, col = mask.nonzero(as_tuple=True)
     if layer.format == "unstructured":
-        return torch.arange(len(row))
+        return torch.arange(len(row), device=mask.device)
     if layer.format == "2:4":
-        groups = F.pad(mask.cpu(), (0, -mask.shape[1] % 4)).unflatten(1, (-1, 4))
+        groups = F.pad(mask, (0, -mask.shape[1] % 4)).unflatten(1, (-1, 4))
         second = (groups.cumsum(2).flatten(1)[row, col] == 2) | (col % 4 == 3)
         return row * layer.values.shape[1] + col // 4 * 2 + second
     _, height, width = layer.values.shape
-    block = mask.cpu()[::height, ::width].flatten().cumsum(0) - 1
+    block = mask[::height, ::width].flatten().cumsum(0) - 1
     block = block[row // height * -(-mask.shape[1] // width) + col // width]
     return (block * height + row % height) * width + col % width
 
@@ -60,9 +61,9 @@ def spread(values, mask, layer):
 
 
 def spare_slots(mask, layer):
-    spare = torch.ones(layer.values.numel(), dtype=torch.bool)
+    spare = torch.ones(layer.values.numel(), dtype=torch.bool, device=mask.device)
     spare[slots_of(mask, layer)] = False
-    return spare.view(layer.values.shape).to(mask.device)
+    return spare.view(layer.values.shape)
 
 
 def assert_sampled(actual, mask, a, b):
@@ -70,6 +71,11 @@ def assert_sampled(actual, mask, a, b):
     assert not actual[~mask].any()
     exact = (a.detach().double() @ b.detach().double()).to(actual.dtype)
     assert_product(torch.where(mask, actual, exact), a, b)
+
+
+def expands_on_gpu(layer, x):
+    plan = _planned.plan(layer._pattern(), _planned.LINEAR, x.dtype, len(x))
+    return x.is_cuda and plan.kernel == _planned.EXPAND
 
 
 def check_layer(layer, weight, mask, x, call=None):
@@ -81,10 +87,8 @@ def check_layer(layer, weight, mask, x, call=None):
     grad = torch.randn_like(y)
     of_x, of_values, of_bias = torch.autograd.grad(y, [x, layer.values, layer.bias], grad)
     x, y, grad, of_x = (t.reshape(-1, t.shape[-1]) for t in (x, y, grad, of_x))
-    # A GPU expands, and for some shapes torch's product rounds partial sums to the result's dtype.
-    narrow = x.is_cuda and x.element_size() == 2
-    assert_product(y, x, weight.t(), layer.bias, narrow_sums=narrow)
-    assert_product(of_x, grad, weight, narrow_sums=narrow)
+    assert_product(y, x, weight.t(), layer.bias, rounded_first=expands_on_gpu(layer, x))
+    assert_product(of_x, grad, weight)
     assert_sampled(spread(of_values, mask, layer), mask, grad.t(), x)
     assert not of_values[spare_slots(mask, layer)].any()
     assert_product(of_bias[None], grad.new_ones(1, len(grad)), grad)

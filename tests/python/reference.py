@@ -65,8 +65,11 @@ def laid_out(x, layout):
     return view.copy_(x)
 
 
-def assert_product(actual, a, b, bias=None, narrow_sums=False):
-    """actual = a @ b + bias at every element, to its own rounding plus that of the sums."""
+def assert_product(actual, a, b, bias=None, rounded_first=False):
+    """actual = a @ b + bias at every element, to its own rounding plus that of the sums.
+
+    `rounded_first` allows for a dense product that cuBLAS rounds before it adds the bias.
+    """
     a, b = a.detach().double(), b.detach().double()
     exact, size = a @ b, a.abs() @ b.abs()
     if bias is not None:
@@ -75,8 +78,8 @@ def assert_product(actual, a, b, bias=None, narrow_sums=False):
     number = torch.finfo(actual.dtype)
     sums = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
     allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + 16 * sums.eps * size
-    if narrow_sums:
-        allowed += 0.51 * number.eps * size
+    if rounded_first:
+        allowed += 0.51 * number.eps * (a @ b).abs()
     wrong = ~((actual.detach().double() - exact).abs() <= allowed)
     assert not wrong.any(), f"{int(wrong.sum())} wrong, the first at {wrong.nonzero()[0].tolist()}"
 

@@ -80,22 +80,14 @@ def test_mask_values_and_dense_agree_with_the_layout(device, kind):
     assert torch.equal(spread(layer.values, mask, layer), twin.weight)
     assert torch.equal(layer.to_dense().weight, twin.weight)
     assert thinly.report(layer).layers[0].sparsity == pytest.approx(1 - mask.double().mean().item())
-    # The route that a GPU takes.
+    # The route that torch.func takes.
     assert torch.equal(_by_torch.expand(layer._pattern(), layer.values), twin.weight)
     assert torch.equal(_by_torch.gather(layer._pattern(), twin.weight + ~mask), layer.values)
 
 
-def test_torchs_sparse_product_is_right(device, dtype, monkeypatch):
-    layer, twin, mask = layer_and_twin("csr", 90, 400, device, dtype)
-    monkeypatch.setattr(_planned, "plan", lambda *_: (_planned.EXPAND, False, "forced"))
-    monkeypatch.setattr(_planned, "uses_torch_sparse", lambda _: True)
-    for tokens in 0, 9:
-        check_layer(layer, twin.weight, mask, torch.randn(tokens, 400).to(device, dtype))
-
-
 def test_an_empty_input_of_the_wrong_width_is_refused_when_expanding(device, monkeypatch):
     layer, _, _ = layer_and_twin("bitmask", 10, 36, device)
-    monkeypatch.setattr(_planned, "plan", lambda *_: (_planned.EXPAND, False, "forced"))
+    monkeypatch.setattr(_planned, "plan", lambda *_: _planned.Plan(0, 0, False, "forced", None))
     with pytest.raises(ValueError, match="last dimension must be 36"):
         layer(torch.zeros(0, 35, device=device))
 
@@ -187,10 +179,10 @@ def test_a_layer_too_large_to_be_dense_trains(device):
 
 
 def test_the_report_says_what_runs_dense(device):
-    sparse, crowded = (layer_and_twin(k, 64, 64, device)[0] for k in ("bitmask", "crowded"))
+    sparse, crowded = (layer_and_twin(k, 2048, 2048, device)[0] for k in ("csr", "crowded"))
     assert thinly.report(crowded).layers[0].kernel == "expand"
     assert thinly.report(crowded).layers[0].reason
-    assert (thinly.report(sparse).layers[0].reason is None) == (device.type == "cpu")
+    assert thinly.report(sparse).layers[0].reason is None
 
 
 @pytest.mark.parametrize("kind", ["bitmask", "crowded"])

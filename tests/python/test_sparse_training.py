@@ -236,19 +236,23 @@ def test_derived_forms_are_built_once_and_die_with_the_layer():
     assert len(_derived._known) == known
 
 
-def test_memory_limits():
+def test_memory_limits(device):
     def pattern_bytes(layer):
-        found = _derived._known.get(layer.bitmask.untyped_storage())
-        forms = vars(found).values() if found else []
+        known = _derived._sharing(layer._pattern()).values()
+        forms = [form for found in known for form in (found.stored, *found.forms.values())]
         tensors = [*layer.buffers(), *(t for form in forms for t in form.parts()[:3])]
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return sum(t.nbytes for t in tensors if t is not None and t.device.type == device.type)
 
-    layer, twin, _ = layer_and_twin("2:4", 256, 512, dtype=torch.bfloat16)
+    layer, twin, _ = layer_and_twin("2:4", 256, 512, device, torch.bfloat16)
     for tokens in 1, 100:
-        layer(torch.randn(tokens, 512).bfloat16())
+        layer(torch.randn(tokens, 512, device=device).bfloat16())
     assert layer.values.nbytes + pattern_bytes(layer) <= 0.57 * twin.weight.nbytes
-    layer, twin, _ = layer_and_twin("bitmask", 768, 768, mask=torch.rand(768, 768) < 0.1)
-    layer(torch.randn(70, 768, requires_grad=True)).sum().backward()
+    layer, twin, _ = layer_and_twin(
+        "bitmask", 2048, 2048, device, mask=torch.rand(2048, 2048) < 0.1
+    )
+    layer(
+        torch.randn(1024 if device.type == "cuda" else 70, 2048).to(device).requires_grad_()
+    ).sum().backward()
     assert 4 * layer.values.nbytes + pattern_bytes(layer) < 0.2 * 4 * twin.weight.nbytes
 
 
@@ -313,9 +317,9 @@ def test_a_damaged_checkpoint_is_refused(kind, key, damage, words):
     assert torch.equal(layer.to_dense().weight, twin.weight)
 
 
-def test_damaged_indices_never_reach_a_kernel():
-    layer, _, _ = layer_and_twin("csr", 40, 400)
-    layer(torch.randn(1, 400))
+def test_damaged_indices_never_reach_a_kernel(device):
+    layer, _, _ = layer_and_twin("csr", 40, 400, device)
+    layer(torch.randn(1, 400, device=device))
     layer.column_indices[-1] = 2**30
     with pytest.raises(ValueError, match="stored pattern is malformed"):
-        layer(torch.randn(1, 400))
+        layer(torch.randn(1, 400, device=device))

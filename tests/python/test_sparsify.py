@@ -234,7 +234,7 @@ def test_the_report_shows_expansion():
     model = mlp().cuda()
     with forced_backend("portable"), torch.autocast("cuda"):
         layer = thinly.sparsify(model).layers[0]
-    assert (layer.kernel, "Hopper" in layer.reason) == ("expand", True)
+    assert (layer.kernel, layer.reason) == ("portable", None)
     if torch.cuda.get_device_capability() == (9, 0):
         layer = thinly.report(model).layers[0]
         assert (layer.kernel, "autocast" in layer.reason) == ("expand", True)

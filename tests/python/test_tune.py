@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import thinly
 from patterns import KINDS, check_layer, layer_and_twin, random_mask
+from reference import assert_product
 from thinly.bench.timer import Timer
 from thinly.compat import sparta
 from thinly.ops import _planned
@@ -25,7 +26,7 @@ def clock(tmp_path, monkeypatch):
         times["timed"] += 1
         for variant in variants.values():
             variant(0)
-        return {name: times[name] for name in variants}
+        return {name: times.get(name, times["sparse"]) for name in variants}
 
     monkeypatch.setenv("THINLY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Timer, "measure", measure)
@@ -40,10 +41,28 @@ def test_the_faster_way_is_kept_and_is_right(backend, dtype, clock, kind, expand
     x = torch.randn(2, 35, 200).to(backend, dtype)
     (record,) = thinly.tune(layer, x, backward=True).layers
     assert record.speedup == 3
-    assert (record.reason is None) == (expand > 1 and backend.type == "cpu")
+    assert (record.reason is None) == (expand > 1)
     assert (record.kernel == "expand") == (record.reason is not None)
     for tokens in x, x[0, :3]:
         check_layer(layer, twin.weight, mask, tokens)
+
+
+@pytest.mark.parametrize("expand", [0.5, 2.0])
+def test_a_semi_sparse_layer_is_tuned_too(backend, clock, expand):
+    clock["expand"] = expand
+    layer = thinly.SemiSparseLinear(200, 72, False, backend, torch.bfloat16)
+    x = torch.randn(70, 200).to(backend, torch.bfloat16).requires_grad_()
+    (record,) = thinly.tune(layer, x, backward=True).layers
+    assert (record.kernel == "expand") == (expand < 1) == (record.reason is not None)
+    masked = layer.to_dense().weight
+    for tokens in x, x[:9]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            y = layer(tokens)
+            (of_x,) = torch.autograd.grad(y, tokens, y.detach())
+        dense_products = sum(event.name == "aten::linear" for event in profile.events())
+        assert dense_products == (2 if expand < 1 and tokens is x else 0)
+        assert_product(y, tokens, masked.t())
+        assert_product(of_x, y, masked)
 
 
 def test_a_model_is_left_as_it_was(device):

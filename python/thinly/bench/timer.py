@@ -9,7 +9,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -39,6 +39,18 @@ class Timer:
                 self._seconds(runs[name], repeats[name] // 2)
                 bursts[name].append(self._seconds(runs[name], repeats[name]) / calls)
         return {name: 1e6 * statistics.median(seconds) for name, seconds in bursts.items()}
+
+    def race(self, variants: Mapping[str, Variant], finalists: int = 3) -> dict[str, float]:
+        """Like `measure` for many variants, of which only the fastest few are timed at length."""
+        calls = 4 if self.device.type == "cuda" else 1
+        if len(variants) <= finalists:
+            return self.measure(variants, calls=calls)
+        brief = replace(self, burst_seconds=self.burst_seconds / 10, rounds=1)
+        times = brief.measure(variants, calls=calls)
+        best = sorted(times, key=times.__getitem__)[:finalists]
+        final = self.measure({name: variants[name] for name in best}, calls=calls)
+        # A brief burst runs at a higher clock, which must not put a loser ahead.
+        return {name: final.get(name, max(time, *final.values())) for name, time in times.items()}
 
     def _prepare(self, variant: Variant, calls: int, graph: bool) -> Callable[[], None]:
         def run() -> None:

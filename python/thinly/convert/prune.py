@@ -24,7 +24,7 @@ from thinly.layers.sparse_linear import (
     make_sparse,
     weight_and_mask,
 )
-from thinly.ops import _by_torch, _pattern
+from thinly.ops import _pattern
 from thinly.ops._pattern import Pattern
 from thinly.records import Report
 from thinly.sparsifiers import Sparsifier
@@ -102,7 +102,7 @@ def _reasons(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
             reasons.setdefault(name, "it has a parametrization")
         elif isinstance(layer, SemiSparseWeight) and is_pruned_by_torch(layer):
             reasons.setdefault(name, "it has both a 2:4 mask and one of torch.nn.utils.prune")
-        elif isinstance(layer, SparseLinear) and _by_torch.too_large_to_expand(layer._pattern()):
+        elif isinstance(layer, SparseLinear) and layer._pattern().too_large_to_expand:
             reasons.setdefault(name, "it is too large for a sparsifier, which needs it dense")
     return reasons
 

@@ -34,6 +34,8 @@ def _share_patterns(parent: Any, name: str, model: nn.Module | None) -> None:
             if array is not None and array.numel():
                 torch.distributed.broadcast(array, group=group, group_src=0)
         layer._set_pattern(pattern, in_place=True)
+        # Sending them again at every step would make a GPU stop to compare them.
+        parent.parameters_to_ignore.update(arrays)
 
 
 def watch_for_ddp() -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from thinly.layers import _distributed
 from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
-from thinly.ops import _planned
+from thinly.ops import _derived, _planned
 from thinly.ops._pattern import BITMASK, BLOCK, BLOCK_SIDES, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
 from thinly.records import LayerReport
 
@@ -60,6 +60,8 @@ class Patterned(Layer):
                 self._buffers[name] = new
         self._sizes = pattern.sizes
         vars(self).pop("_ranks_agree", None)
+        if in_place:
+            _derived.refresh(self._pattern())
 
     def _drop_pattern(self) -> None:
         for name in _DTYPES:
@@ -101,6 +103,11 @@ class Patterned(Layer):
     def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
         """Makes room for a checkpoint with this pattern, or raises ValueError if it cannot fit."""
         raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Checkpoint loaders write through the tensors of a state_dict.
+        _derived.doubt(self._pattern())
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any
@@ -150,22 +157,17 @@ class Patterned(Layer):
             dtype, kept = compute_dtype(operand), pattern.count_kept()
             plans = [_planned.plan(pattern, p, dtype, tokens) for p in products]
             dense = {
-                result: plan[2]
+                result: plan.words
                 for result, plan in zip(products.values(), plans, strict=True)
-                if plan[0] == _planned.EXPAND
+                if plan.kernel == _planned.EXPAND
             }
-            kernel = "expand" if plans[0][0] == _planned.EXPAND else plans[0][2]
+            kernel = "expand" if plans[0].kernel == _planned.EXPAND else plans[0].words
             reason = next(iter(dense.values()), "")
             if 0 < len(dense) < len(products):
                 reason = f"it expands for {' and '.join(dense)}: {reason}"
-            if self._uses_torch_sparse():
-                kernel, reason = "torch.sparse", f"{reason}, and it is too large to be dense"
         size = parameter_bytes(self) + sum(b.nbytes for b in self.buffers(recurse=False))
         sparsity = 1 - min(kept / max(pattern.shape[0] * pattern.shape[1], 1), 1)
         return LayerReport(name, self.format, sparsity, size, kernel, reason=reason or None)
-
-    def _uses_torch_sparse(self) -> bool:
-        return False
 
     def extra_repr(self) -> str:
         block = f", block={self._sizes[3:5]}" if self._sizes[0] == BLOCK else ""

@@ -13,7 +13,7 @@ from thinly.ops._two_four_native import ALGORITHMS, plans
 from thinly.recipe import Recipe, resolve_recipe
 from thinly.recipes._harness import Settings
 from thinly.recipes._steps import fp8_obstacle
-from thinly.records import LayerReport
+from thinly.records import TUNED_TO_EXPAND, LayerReport
 
 Built = TypeVar("Built", bound="LinearWithRecipe")
 
@@ -26,6 +26,8 @@ class WithRecipe(Layer):
 
     # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
     _is_fsdp_managed_module = False
+
+    _tuned_to_expand = False
 
     def _settings(self, arrangement: int, dtype: torch.dtype, activation: int = 0) -> Settings:
         recipe = self.recipe
@@ -51,6 +53,8 @@ class WithRecipe(Layer):
         device, dtype = self.weight.device, compute_dtype(self.weight)
         if self.weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
+        if self._tuned_to_expand:
+            return replace(record, kernel="expand", reason=TUNED_TO_EXPAND)
         emulated = self.recipe.fp8 and fp8_obstacle(device, dtype)
         plan = plans(device, torch.float32 if emulated else dtype)
         reason = f"FP8 is emulated, since {emulated}" if emulated else plan.reason

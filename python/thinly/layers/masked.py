@@ -19,6 +19,9 @@ from thinly.ops._pattern import BLOCK, Pattern
 
 Self = TypeVar("Self", bound="_MaskedTokens")
 
+# The 16-bit multiplications that a GPU does while the host makes one sparse call.
+_PRODUCTS_PER_CALL = 2e10
+
 
 class _MaskedTokens(Patterned):
     """The pattern is (tokens, features). It always has indices, which fix its count."""
@@ -69,8 +72,7 @@ class _MaskedTokens(Patterned):
         x, weight = input.to(dtype), weight.to(dtype)
         bias = None if self.bias is None else self.bias.to(dtype)
         shape = (*x.shape[:-1], self.out_features)
-        # A GPU would expand for each matrix of a batch, so it takes them all in one dense product.
-        if x.is_cuda or x.is_meta or x.numel() == 0 or needs_torch_operations(x):
+        if x.is_meta or x.numel() == 0 or needs_torch_operations(x) or self._batch_is_dense(x):
             pruned = pattern.mask().logical_not().view(*x.shape[-2:-1], self._width())
             return self._dense(x, weight, bias, pruned)
         try:
@@ -81,6 +83,15 @@ class _MaskedTokens(Patterned):
         except (RuntimeError, ValueError) as error:
             raise restored(error, self._who()) from None
         return (results[0] if len(results) == 1 else torch.stack(results)).view(shape)
+
+    def _batch_is_dense(self, x: Tensor) -> bool:
+        """A batch takes a call for each matrix, which on a GPU must save more than it costs."""
+        pattern = self._pattern()
+        if not x.is_cuda or x.numel() == pattern.shape[0] * self.in_features:
+            return False
+        cost = pattern.slots * (2 if pattern.kind == BLOCK else 40 if x.element_size() == 2 else 4)
+        saved = (pattern.shape[0] * pattern.shape[1] - cost) * self._tokens(0)
+        return saved * (1 if x.element_size() == 2 else 14) < _PRODUCTS_PER_CALL
 
     def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None, pruned: Tensor) -> Tensor:
         raise NotImplementedError

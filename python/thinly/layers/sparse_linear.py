@@ -262,9 +262,6 @@ class SparseLinear(Patterned):
         values.data = values.new_zeros(0, dtype=torch.complex64)
         values.data = room
 
-    def _uses_torch_sparse(self) -> bool:
-        return _planned.uses_torch_sparse(self._pattern())
-
     def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
         if self._is_fsdp_managed_module:
             raise ValueError(

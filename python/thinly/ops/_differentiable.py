@@ -24,7 +24,7 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def _expandable(pattern: Pattern) -> Pattern:
-    if _by_torch.too_large_to_expand(pattern):
+    if pattern.too_large_to_expand:
         raise ValueError(
             "torch.func, forward-mode gradients, and nested or sparse inputs need the dense "
             f"matrix, but {pattern.shape} is too large; use plain tensors and backward()"

@@ -16,6 +16,7 @@ CSR, BITMASK, TWO_FOUR, BLOCK = range(4)
 FORMAT_NAMES = ("unstructured", "unstructured", "2:4", "block")
 BLOCK_SIDES = (16, 32, 64, 128)
 MOST_EXTENT = 2**31 - 1024
+_MOST_DENSE = 2**28
 
 _validate = operator("sparse_validate")
 _count_kept = operator("sparse_count_kept")
@@ -30,10 +31,11 @@ class Pattern:
 
     Attributes:
         first: The bitmask, or the row offsets.
-        columns: The column indices that go with offsets.
-        sources: Each entry's place among the values. Only derived patterns have them.
-        sizes: Its kind, rows, cols, block rows, block cols and slots, and whether its blocks are
-            column-major.
+        columns: The column indices that go with offsets, or for one kernel a bitmask's gaps.
+        sources: Each entry's place among the values, or for a bitmask that of each row's first.
+            Only derived patterns have them.
+        sizes: Its kind, rows, cols, block rows, block cols and slots, and whether its blocks, or
+            its 2:4 groups, are stored transposed.
     """
 
     def __init__(
@@ -84,6 +86,11 @@ class Pattern:
         if kind == BLOCK:
             return slots // (block_rows * block_cols), block_rows, block_cols
         return (slots,)
+
+    @property
+    def too_large_to_expand(self) -> bool:
+        """A pattern is stored as CSR only if it keeps less than one entry in 32."""
+        return self.kind == CSR and self.shape[0] * self.shape[1] > _MOST_DENSE
 
     def to(self, device: torch.device | str, copy: bool = False) -> "Pattern":
         """A stored pattern on that device, with contiguous arrays."""

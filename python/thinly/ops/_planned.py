@@ -5,19 +5,19 @@ W is the matrix with `values` on the pattern. Operands have one dtype, and autoc
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from thinly._library import DTYPES, bare_operator, device_index, skip_autograd
-from thinly.ops import _by_torch
+from thinly._library import DTYPES, bare_operator, skip_autograd
 from thinly.ops._derived import derived, trusted
-from thinly.ops._pattern import Pattern
+from thinly.ops._pattern import TWO_FOUR, Pattern
+from thinly.records import TUNED_TO_EXPAND
 
 # In the order of the core's enums.
 LINEAR, TRANSPOSED, SAMPLED = range(3)
-EXPAND = 0
+EXPAND, _GAPS = 0, 4
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -26,6 +26,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 _plan = bare_operator("sparse_plan")
+_plans = bare_operator("sparse_plans")
 _linear = _operator("sparse_linear")
 _sampled = _operator("sparse_sampled")
 _expand = _operator("sparse_expand")
@@ -34,24 +35,58 @@ _gather = _operator("sparse_gather")
 # By the address of a pattern: the dense matrices to which its sampled products are added.
 watchers: dict[int, list[Tensor]] = {}
 
-# What `tune` has found on the CPU, by sizes, product, dtype and tokens: whether to run sparse.
-choices: dict[tuple[tuple[int, ...], int, torch.dtype, int], bool] = {}
+# A kernel and its setting.
+Choice = tuple[int, int]
+_UNCHOSEN = (-1, 0)
+
+# What `tune` has found, by device, sizes, product, dtype and tokens.
+choices: dict[tuple[object, ...], Choice] = {}
 
 
-def plan(pattern: Pattern, product: int, dtype: torch.dtype, tokens: int) -> tuple[int, bool, str]:
-    """The kernel, whether it needs indices, and its back end or else why it expands."""
-    first = pattern.first
-    device = device_index(first.device) if first.is_cuda else -1
-    sparse = (
-        choices.get((pattern.sizes, product, dtype, tokens)) if choices and device < 0 else None
-    )
-    if sparse is False:
-        return EXPAND, False, "tuning found a dense product faster"
-    return _plan(pattern.sizes, product, DTYPES.index(dtype), tokens, device, bool(sparse))
+class Plan(NamedTuple):
+    kernel: int
+    setting: int
+    needs_csr: bool
+    words: str  # The kernel's name, or else why it expands.
+    flipped: Pattern | None  # The transpose of a pattern that is 2:4 both ways, if that is used.
 
 
-def uses_torch_sparse(pattern: Pattern) -> bool:
-    return pattern.first.is_cuda and _by_torch.too_large_to_expand(pattern)
+def problem_of(
+    pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
+) -> tuple[object, ...]:
+    return pattern.first.get_device(), pattern.sizes, product, dtype, tokens
+
+
+def _asked(
+    pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
+) -> tuple[Pattern | None, tuple[Any, ...]]:
+    """The flipped pattern if that serves, and the problem as the core is asked about it."""
+    device, sizes, flipped = pattern.first.get_device(), pattern.sizes, None
+    may_flip = device >= 0 and product == TRANSPOSED and sizes[0] == TWO_FOUR
+    if may_flip and dtype.itemsize == 2 and derived(pattern).both_ways:
+        sizes, product = (TWO_FOUR, sizes[2], sizes[1], *sizes[3:6], 1), LINEAR
+        flipped = Pattern(pattern.first, None, None, sizes)
+    return flipped, (sizes, product, DTYPES.index(dtype), tokens, device)
+
+
+def plan(pattern: Pattern, product: int, dtype: torch.dtype, tokens: int) -> Plan:
+    choice = _UNCHOSEN
+    if choices:
+        choice = choices.get(problem_of(pattern, product, dtype, tokens), _UNCHOSEN)
+    if choice[0] == EXPAND:
+        return Plan(EXPAND, 0, False, TUNED_TO_EXPAND, None)
+    flipped, problem = _asked(pattern, product, dtype, tokens)
+    kernel, setting, needs_csr, words = _plan(*problem, *choice)
+    return Plan(kernel, setting, needs_csr, words, flipped)
+
+
+def sparse_choices(
+    pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
+) -> dict[str, Choice]:
+    """Every sparse kernel and setting that applies, by name, the likeliest to win first."""
+    lines = _plans(*_asked(pattern, product, dtype, tokens)[1]).splitlines()
+    fields = (line.split(" ", 2) for line in lines)
+    return {name: (int(kernel), int(setting)) for kernel, setting, name in fields}
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -68,13 +103,15 @@ def linear(
 ) -> Tensor:
     """x W^T + bias, or x W if `transposed`. `column_major` gives the transpose of that matrix."""
     tokens = math.prod(x.shape[:-1])
-    kernel, needs_csr, _ = plan(pattern, TRANSPOSED if transposed else LINEAR, x.dtype, tokens)
-    if kernel != EXPAND:
+    chosen = plan(pattern, TRANSPOSED if transposed else LINEAR, x.dtype, tokens)
+    if chosen.kernel != EXPAND:
         if transposed:
-            form = derived(pattern).transposed
+            form = chosen.flipped or derived(pattern).transposed
+        elif chosen.needs_csr:
+            form = derived(pattern).indexed
         else:
-            form = derived(pattern).indexed if needs_csr else trusted(pattern)
-        return _linear(*form.parts(), values, x, bias, column_major)
+            form = trusted(pattern, chosen.kernel == _GAPS)
+        return _linear(*form.parts(), values, x, bias, column_major, *chosen[:2])
 
     features, depth = pattern.shape[transposed], pattern.shape[not transposed]
     if x.shape[-1] != depth:
@@ -82,10 +119,6 @@ def linear(
     result = x.new_empty((features, tokens) if column_major else (*x.shape[:-1], features))
     y = result.t() if column_major else result.view(tokens, features)
     if tokens == 0:
-        return result
-    if uses_torch_sparse(pattern):
-        product = _by_torch.sparse_linear(pattern, values, as_matrix(x), transposed).t()
-        y.copy_(product if bias is None else product + bias)
         return result
     weight = expand(pattern, values)
     weight = weight if transposed else weight.t()
@@ -99,13 +132,11 @@ def linear(
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The values of left^T right. Both have their tokens in the leading dimensions."""
-    kernel, _, _ = plan(pattern, SAMPLED, left.dtype, math.prod(left.shape[:-1]))
+    chosen = plan(pattern, SAMPLED, left.dtype, math.prod(left.shape[:-1]))
     sums = watchers.get(pattern.first.data_ptr(), ()) if watchers else ()
-    if kernel != EXPAND and not sums:
-        values = _sampled(*derived(pattern).indexed.parts(), left, right)
+    if chosen.kernel != EXPAND and not sums:
+        values = _sampled(*derived(pattern).indexed.parts(), left, right, *chosen[:2])
         return values if len(pattern.values_shape) == 1 else _shaped(pattern, values)
-    if uses_torch_sparse(pattern) and not sums:
-        return _by_torch.sparse_sampled(pattern, as_matrix(left), as_matrix(right))
     dense = torch.mm(as_matrix(left).t(), as_matrix(right), out=left.new_empty(pattern.shape))
     for total in sums:
         total += dense
@@ -113,14 +144,10 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def expand(pattern: Pattern, values: Tensor) -> Tensor:
-    if values.is_cuda:
-        return _by_torch.expand(pattern, values).detach()
     return _expand(*trusted(pattern).parts(), values)
 
 
 def gather(pattern: Pattern, dense: Tensor) -> Tensor:
-    if dense.is_cuda:
-        return _by_torch.gather(pattern, dense).detach()
     return _shaped(pattern, _gather(*trusted(pattern).parts(), dense))
 
 

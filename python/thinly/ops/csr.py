@@ -101,9 +101,9 @@ def csr_transpose(a: Csr) -> Csr:
     """The transpose, with ascending columns and a gradient for `a.values`."""
     _check_csr("csr_transpose", "a", a)
     values = a._sorted_values()
-    form = derived(a._pattern.to("cpu")).transposed
+    form = derived(a._pattern).transposed
     assert form.sources is not None
-    other = a.with_values(values.index_select(0, form.sources.to(values.device)))
+    other = a.with_values(values.index_select(0, form.sources))
     other._pattern, other._order, other._rank = form.to(values.device), None, None
     return other
 

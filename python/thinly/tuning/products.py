@@ -1,4 +1,4 @@
-"""Choosing between the sparse kernel and expansion, for one product on a fixed pattern."""
+"""Choosing among the sparse kernels and expansion, for one product on a fixed pattern."""
 
 from collections.abc import Callable
 
@@ -9,8 +9,7 @@ from thinly.bench.timer import Timer
 from thinly.ops import _by_torch, _planned
 from thinly.ops._pattern import Pattern
 from thinly.tuning.cache import Cache, Times
-
-_OPTIONS = {"sparse": True, "expand": False}
+from thinly.tuning.reference import check, spread_over
 
 
 def family(pattern: Pattern) -> tuple[object, ...]:
@@ -21,68 +20,51 @@ def family(pattern: Pattern) -> tuple[object, ...]:
 def choose(
     timer: Timer, cache: Cache, pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
 ) -> None:
-    """Makes the faster way the plan for this problem, in the whole process."""
-    if pattern.first.is_cuda or _by_torch.too_large_to_expand(pattern):
+    """Makes the fastest way the plan for this problem, in the whole process."""
+    if pattern.too_large_to_expand:
         return
-    key = (pattern.sizes, product, dtype, tokens)
+    key = _planned.problem_of(pattern, product, dtype, tokens)
+    options = _planned.sparse_choices(pattern, product, dtype, tokens)
+    options["expand"] = (_planned.EXPAND, 0)
 
     def measure() -> Times:
-        run, check = _trial(pattern, product, dtype, tokens)
+        run, some, exact, size = _trial(pattern, product, dtype, tokens)
 
-        def using(sparse: bool) -> Tensor:
-            _planned.choices[key] = sparse
+        def using(name: str) -> Tensor:
+            _planned.choices[key] = options[name]
             return run()
 
-        for name, sparse in _OPTIONS.items():
-            if not check(using(sparse)):
-                raise RuntimeError(
-                    f"tune: the {name} product on a {pattern.shape} pattern with {tokens} tokens "
-                    f"of {dtype} gave wrong numbers; please report this"
-                )
-        return timer.measure({name: lambda _, s=s: using(s) for name, s in _OPTIONS.items()})
+        for name in options:
+            problem = f"a {pattern.shape} pattern with {tokens} tokens"
+            check(name, problem, using(name)[some], exact, size)
+        return timer.race({name: lambda _, n=name: using(n) for name in options})
 
     try:
-        _planned.choices[key] = True
-        backend = _planned.plan(pattern, product, dtype, tokens)[2]
-        problem = (backend, family(pattern), product, dtype, tokens)
-        times = cache.times(timer.device, problem, set(_OPTIONS), measure)
+        problem = (sorted(options), family(pattern), product, dtype, tokens)
+        times = cache.times(timer.device, problem, set(options), measure)
     finally:
-        del _planned.choices[key]
-    _planned.choices[key] = times["sparse"] <= times["expand"]
+        _planned.choices.pop(key, None)
+    _planned.choices[key] = options[min(options, key=times.__getitem__)]
 
 
 def _trial(
     pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
-) -> tuple[Callable[[], Tensor], Callable[[Tensor], bool]]:
-    """The product on random operands, and a check of its result against fp64."""
+) -> tuple[Callable[[], Tensor], slice, Tensor, Tensor]:
+    """The product on random operands, a part of its result, and that part and its size in fp64."""
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, dtype=dtype, device="cpu")
-
-    def is_close(actual: Tensor, exact: Tensor, size: Tensor) -> bool:
-        number = torch.finfo(dtype)
-        allowed = number.eps * (exact.abs() + number.tiny) + 1e-5 * size
-        return bool(((actual.double() - exact).abs() <= allowed).all())
+        return torch.randn(shape, dtype=dtype, device=pattern.first.device)
 
     if product == _planned.SAMPLED:
         left, right = (random(tokens, features) for features in pattern.shape)
-
-        def check_values(values: Tensor) -> bool:
-            a, b = left.double().t(), right.double()
-            size = a.norm(dim=1)[:, None] * b.norm(dim=0)
-            return is_close(values, *(_by_torch.gather(pattern, m) for m in (a @ b, size)))
-
-        return lambda: _planned.sampled(pattern, left, right), check_values
+        a, b = left.double().t(), right.double()
+        size = a.norm(dim=1)[:, None] * b.norm(dim=0)
+        exact, size = (_by_torch.gather(pattern, matrix) for matrix in (a @ b, size))
+        return lambda: _planned.sampled(pattern, left, right), slice(None), exact, size
 
     transposed = product == _planned.TRANSPOSED
     values, x = random(*pattern.values_shape), random(tokens, pattern.shape[not transposed])
-
-    def check_tokens(y: Tensor) -> bool:
-        weight, some = (
-            _by_torch.expand(pattern, values.double()),
-            slice(None, None, tokens // 32 | 1),
-        )
-        a, b = x[some].double(), weight if transposed else weight.t()
-        return is_close(y[some], a @ b, a.abs() @ b.abs())
-
-    return lambda: _planned.linear(pattern, values, x, None, transposed, False), check_tokens
+    weight, some = _by_torch.expand(pattern, values.double()), spread_over(tokens)
+    a, b = x[some].double(), weight if transposed else weight.t()
+    exact, size = a @ b, a.abs() @ b.abs()
+    return lambda: _planned.linear(pattern, values, x, None, transposed, False), some, exact, size

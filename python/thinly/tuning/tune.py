@@ -18,9 +18,9 @@ from thinly.convert.trial import as_arguments, trial
 from thinly.layers._modes import compute_dtype
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer
-from thinly.ops import _by_torch
+from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.records import Report
-from thinly.tuning import products
+from thinly.tuning import products, semi_sparse
 from thinly.tuning.cache import Cache, Times
 
 
@@ -37,8 +37,8 @@ class _Call:
 def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Report:
     """Times each of thinly's layers at the shapes that a sample gives it, beside dense.
 
-    Where a product on a fixed pattern has both a sparse kernel and expansion, each is checked and
-    timed, and the faster is used from then on. Timings are cached on disk. Parameters, gradients,
+    Every kernel and setting of a product, expansion included, is checked and timed, and the fastest
+    is used from then on. Timings are cached on disk. Parameters, gradients,
     buffers and the random state are left as they were.
 
     Args:
@@ -92,22 +92,19 @@ def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) 
     """Its speed over dense in all its calls, or None if it had none or has no dense form."""
     device = next(layer.parameters()).device
     timer = Timer(device, burst_seconds=0.01)
-    if not calls or (
-        isinstance(layer, Patterned) and _by_torch.too_large_to_expand(layer._pattern())
-    ):
+    if not calls or (isinstance(layer, Patterned) and layer._pattern().too_large_to_expand):
         return None
     totals = {"dense": 0.0, "sparse": 0.0}
     for call in calls:
-        with torch.autocast(device.type, call.computed if call.autocast else None, call.autocast):
+        with (
+            torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+            torch.autocast(device.type, call.computed if call.autocast else None, call.autocast),
+        ):
             identity: object = getattr(layer, "recipe", None)
             if isinstance(layer, Patterned):
-                pattern = layer._pattern()
-                identity = products.family(pattern)
-                layer._reported_rows = math.prod(call.shape[:-1])
-                tokens = layer._tokens(layer._reported_rows)
-                for product in list(layer._products)[: None if backward else 1]:
-                    with torch.autocast(device.type, enabled=False):
-                        products.choose(timer, cache, pattern, product, call.computed, tokens)
+                identity = products.family(layer._pattern())
+            with torch.autocast(device.type, enabled=False):
+                _choose_kernels(timer, cache, layer, call, backward)
             trained = [(tuple(p.shape)[1:], p.dtype, p.requires_grad) for p in layer.parameters()]
             kind = (type(layer).__name__, layer.out_features, layer._describe("").kernel)
             problem = (kind, identity, trained, call, backward)
@@ -119,6 +116,19 @@ def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) 
             )
         totals = {name: total + times[name] for name, total in totals.items()}
     return totals["dense"] / totals["sparse"]
+
+
+def _choose_kernels(timer: Timer, cache: Cache, layer: Layer, call: _Call, backward: bool) -> None:
+    rows = math.prod(call.shape[:-1])
+    if isinstance(layer, Patterned):
+        layer._reported_rows, tokens = rows, layer._tokens(rows)
+        for product in list(layer._products)[: None if backward else 1]:
+            products.choose(timer, cache, layer._pattern(), product, call.computed, tokens)
+    elif isinstance(layer, SemiSparseWeight):
+        if backward:
+            semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed=True)
+        expands = semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed=False)
+        layer._tuned_to_expand = expands
 
 
 def _time_beside_dense(timer: Timer, layer: Any, call: _Call, backward: bool) -> Times:
@@ -135,7 +145,6 @@ def _time_beside_dense(timer: Timer, layer: Any, call: _Call, backward: bool) ->
         torch.clear_autocast_cache()
 
     dense = layer.to_dense()
-    with torch.cuda.device(timer.device) if x.is_cuda else contextlib.nullcontext():
-        return timer.measure(
-            {"dense": lambda _: run(dense), "sparse": lambda _: run(layer)}, graph=False
-        )
+    return timer.measure(
+        {"dense": lambda _: run(dense), "sparse": lambda _: run(layer)}, graph=False
+    )

@@ -13,10 +13,10 @@ void column_sums(const Context& context, const MatrixView& matrix, const Mutable
 void finish_sums(const Context& context, const PartialSums& partial, const MutableVectorView& sums,
                  Workspace workspace);
 
-/// Copies a 16-bit matrix between any two layouts.
+/// Copies a matrix between any two layouts.
 void copy(const Context& context, const MatrixView& from, const MutableMatrixView& to);
 
-/// Sets every row of a 16-bit matrix to `row`, or to zero if that is absent.
+/// Sets every row of a matrix to `row`, or to zero if that is absent.
 void fill_rows(const Context& context, const VectorView& row, const MutableMatrixView& matrix);
 
 inline constexpr dense::Kernels kDense = {.column_sums = column_sums};

@@ -9,7 +9,6 @@
 
 namespace thinly::cuda {
 
-inline constexpr int kWarpThreads = 32;
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupWarps = kGroupThreads / kWarpThreads;
 inline constexpr int kConsumers = 2;

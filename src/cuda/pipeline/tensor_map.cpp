@@ -22,19 +22,19 @@ decltype(&cuTensorMapEncodeTiled) encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-}  // namespace
-
-CUtensorMap tensor_map(const MatrixView& matrix, int box_rows) {
+CUtensorMap encoded(const MatrixView& matrix, int box_rows, int box_cols,
+                    CUtensorMapSwizzle swizzle) {
   const std::array sizes = {static_cast<cuuint64_t>(matrix.cols),
                             static_cast<cuuint64_t>(matrix.rows)};
   const auto pitch = static_cast<cuuint64_t>(matrix.row_stride * size_of(matrix.dtype));
-  const std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(box_rows)};
+  const std::array box = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows)};
+  const CUtensorMapDataType type =
+      size_of(matrix.dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const std::array<cuuint32_t, 2> every_element = {1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data),
-                     sizes.data(), &pitch, box.data(), every_element.data(),
-                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    return encoder()(&map, type, 2, const_cast<void*>(matrix.data), sizes.data(), &pitch,
+                     box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
@@ -47,6 +47,18 @@ CUtensorMap tensor_map(const MatrixView& matrix, int box_rows) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const MatrixView& matrix, int box_rows, int box_cols) {
+  const CUtensorMapSwizzle narrow =
+      box_cols == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+  return encoded(matrix, box_rows, box_cols, box_cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : narrow);
+}
+
+CUtensorMap plain_tensor_map(const MatrixView& matrix, int box_rows, int box_cols) {
+  return encoded(matrix, box_rows, box_cols, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace thinly::cuda

@@ -6,8 +6,11 @@
 
 namespace thinly::cuda {
 
-/// Describes a row-major 16-bit matrix to the TMA, in boxes of `box_rows` rows of 128 bytes with
-/// the 128-byte swizzle. Loads past its edges give zeros, and stores there are dropped.
-CUtensorMap tensor_map(const MatrixView& matrix, int box_rows);
+/// Describes a row-major 16-bit matrix to the TMA, in boxes of 16, 32 or 64 columns that are
+/// swizzled over their width. Loads past its edges give zeros, and stores there are dropped.
+CUtensorMap tensor_map(const MatrixView& matrix, int box_rows, int box_cols = 64);
+
+/// The same for elements of 16 or 32 bits, in boxes that are not swizzled.
+CUtensorMap plain_tensor_map(const MatrixView& matrix, int box_rows, int box_cols);
 
 }  // namespace thinly::cuda

@@ -3,6 +3,7 @@
 
 #include <cuda/ptx>
 
+#include "cuda/limits.h"
 #include "formats/number.h"
 
 namespace thinly::cuda::ptx {
@@ -27,6 +28,23 @@ __device__ __forceinline__ T* in_block(T* pointer, int rank) {
 /// where it would otherwise work it out again from slow special registers at each use.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 
+/// An address that the compiler must keep as it is, and not take apart again in an inner loop.
+__device__ __forceinline__ uint32_t settled(uint32_t address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+template <class T>
+__device__ __forceinline__ const T* shared_pointer(uint32_t address) {
+  return static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+/// The block's dynamic shared memory, at an address that stays in a uniform register.
+__device__ __forceinline__ std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte shared[];
+  return static_cast<std::byte*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
+}
+
 /// Rounds two numbers into one register, the first in its low half.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
@@ -46,6 +64,28 @@ __device__ __forceinline__ float unpack_pair(uint32_t pair, int which) {
 __device__ __forceinline__ float sum_every_eighth_lane(float value) {
   value += __shfl_xor_sync(~0U, value, 8);
   return value + __shfl_xor_sync(~0U, value, 16);
+}
+
+/// The sum over the warp, in every lane.
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(~0U, value, distance);
+  }
+  return value;
+}
+
+/// The sum over this lane and those before it.
+__device__ __forceinline__ uint32_t sum_up_to_lane(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    asm volatile(
+        "{.reg .pred inside; .reg .b32 other; shfl.sync.up.b32 other|inside, %0, %1, 0, -1; "
+        "@inside add.u32 %0, %0, other;}"
+        : "+r"(value)
+        : "r"(distance));
+  }
+  return value;
 }
 
 /// A barrier among some of the block's threads. Number 0 is __syncthreads.

@@ -1,22 +1,38 @@
 // The warpgroup matrix instructions, which cuda::ptx lacks.
 #pragma once
 
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "formats/fp8_layout.h"
 
 namespace thinly::cuda::ptx {
 
-enum class Swizzle : uint64_t { kNone = 0, k128Bytes = 1 };
+enum class Swizzle : uint64_t { kNone = 0, k128Bytes = 1, k64Bytes = 2, k32Bytes = 3 };
+
+constexpr Swizzle swizzle_of(int row_bytes) {
+  return row_bytes == 128  ? Swizzle::k128Bytes
+         : row_bytes == 64 ? Swizzle::k64Bytes
+                           : Swizzle::k32Bytes;
+}
 
 /// Where an operand lies in shared memory. The two strides are the PTX manual's leading and stride
 /// dimension byte offsets.
 struct Descriptor {
   uint64_t bits;
 
+  /// All but the address.
+  THINLY_INLINE static constexpr uint64_t layout(uint64_t leading_bytes, uint64_t stride_bytes,
+                                                 Swizzle swizzle) {
+    return leading_bytes >> 4 << 16 | stride_bytes >> 4 << 32 |
+           static_cast<uint64_t>(swizzle) << 62;
+  }
+
+  __device__ __forceinline__ static Descriptor at(const void* start, uint64_t layout_bits) {
+    return {(shared_address(start) & 0x3FFFF) >> 4 | layout_bits};
+  }
+
   __device__ __forceinline__ static Descriptor of(const void* start, uint64_t leading_bytes,
                                                   uint64_t stride_bytes, Swizzle swizzle) {
-    return {(shared_address(start) & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16 |
-            stride_bytes >> 4 << 32 | static_cast<uint64_t>(swizzle) << 62};
+    return at(start, layout(leading_bytes, stride_bytes, swizzle));
   }
 
   /// The address field cannot carry, so only the low word is added to.
@@ -48,9 +64,11 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 
 // An asm statement must spell out each of its operands.
 // clang-format off
+#define THINLY_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define THINLY_NAMES_16 THINLY_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define THINLY_NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, " \
-  "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  THINLY_NAMES_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define THINLY_NAMES_64 \
   THINLY_NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
@@ -71,7 +89,9 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define THINLY_EIGHT(i) \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define THINLY_SUMS_32 THINLY_EIGHT(0), THINLY_EIGHT(8), THINLY_EIGHT(16), THINLY_EIGHT(24)
+#define THINLY_SUMS_8 THINLY_EIGHT(0)
+#define THINLY_SUMS_16 THINLY_SUMS_8, THINLY_EIGHT(8)
+#define THINLY_SUMS_32 THINLY_SUMS_16, THINLY_EIGHT(16), THINLY_EIGHT(24)
 #define THINLY_SUMS_64 \
   THINLY_SUMS_32, THINLY_EIGHT(32), THINLY_EIGHT(40), THINLY_EIGHT(48), THINLY_EIGHT(56)
 #define THINLY_SUMS_88 THINLY_SUMS_64, THINLY_EIGHT(64), THINLY_EIGHT(72), THINLY_EIGHT(80)
@@ -89,6 +109,16 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
         : THINLY_SUMS_##count \
         : "n"(2 * count), "C"(SparseTypes<T>::kText), "l"(a.bits), "l"(b.bits), "r"(metadata), \
           "n"(kSelector), "r"(static_cast<int>(accumulate)), "C"(Transposes<T, kTransposedB>::kText))
+
+#define THINLY_DENSE_WGMMA(count, n, types, a_, b_, add, turn_a, turn_b) \
+  if constexpr (kCount == count) \
+    asm volatile( \
+        "{.reg .pred add; setp.ne.b32 add, %" #add ", 0; " \
+        "wgmma.mma_async.sync.aligned.m64n%" #n "k16.f32%" #types " {" THINLY_NAMES_##count "}, " \
+        "%" #a_ ", %" #b_ ", add, 1, 1, %" #turn_a ", %" #turn_b ";}" \
+        : THINLY_SUMS_##count \
+        : "n"(2 * count), "C"(OperandTypes<T>::kText), "l"(a.bits), "l"(b.bits), \
+          "r"(static_cast<int>(accumulate)), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
 // clang-format on
 
 template <class T>
@@ -126,6 +156,17 @@ __device__ __forceinline__ void sparse_wgmma(float (&d)[kCount], Descriptor a, D
   THINLY_SPARSE_WGMMA(88, 88, 89, 90, 91, 92, 93, 94, 95);
   THINLY_SPARSE_WGMMA(96, 96, 97, 98, 99, 100, 101, 102, 103);
   THINLY_SPARSE_WGMMA(128, 128, 129, 130, 131, 132, 133, 134, 135);
+}
+
+/// d (+)= a b, for an `a` of 64 rows and a `b` of 2 kCount columns, over a depth of 16.
+template <class T, bool kTransposedA, bool kTransposedB, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], Descriptor a, Descriptor b,
+                                      bool accumulate) {
+  static_assert(kCount == 8 || kCount == 16 || kCount == 32 || kCount == 64);
+  THINLY_DENSE_WGMMA(8, 8, 9, 10, 11, 12, 13, 14);
+  THINLY_DENSE_WGMMA(16, 16, 17, 18, 19, 20, 21, 22);
+  THINLY_DENSE_WGMMA(32, 32, 33, 34, 35, 36, 37, 38);
+  THINLY_DENSE_WGMMA(64, 64, 65, 66, 67, 68, 69, 70);
 }
 
 }  // namespace thinly::cuda::ptx

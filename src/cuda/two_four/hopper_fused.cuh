@@ -121,7 +121,7 @@ class FusedBlock {
 template <class C>
 __global__ __launch_bounds__(C::kThreads,
                              1) void fused_product(const __grid_constant__ FusedArguments args) {
-  FusedBlock<C> block(args, shared_memory());
+  FusedBlock<C> block(args, ptx::shared_memory());
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp / kGroupWarps < kConsumers) {
     ptx::grow_registers<168>();

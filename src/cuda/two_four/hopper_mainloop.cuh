@@ -9,6 +9,7 @@
 // tokens.
 #pragma once
 
+#include "cuda/limits.h"
 #include "cuda/pipeline/bias.cuh"
 #include "cuda/pipeline/tma.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -17,7 +18,7 @@
 
 namespace thinly::cuda::two_four::hopper {
 
-inline constexpr int kBlockSharedBytes = 227 * 1024;
+inline constexpr int kBlockSharedBytes = shared_bytes_of(Backend::kHopper);
 inline constexpr int kBarrierBytes = 1024;
 
 /// T is the result's type.
@@ -41,13 +42,6 @@ struct Shape {
   static_assert(kSlotBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
   static_assert(kXRowMajor || !kFp8, "wgmma cannot transpose 8-bit operands");
 };
-
-/// The block's shared memory, at an address that stays in a uniform register.
-__device__ __forceinline__ std::byte* shared_memory() {
-  extern __shared__ __align__(1024) std::byte shared[];
-  return static_cast<std::byte*>(
-      __cvta_shared_to_generic(ptx::uniform(ptx::shared_address(shared))));
-}
 
 /// C is a Shape with a number of slots, kSlots, which lie at the start of shared memory.
 template <class C>

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "cuda/dense/aligned.h"
 
 namespace thinly::cuda::two_four::hopper {
 namespace {
@@ -96,8 +97,7 @@ std::string describe(int setting) {
 
 Copies Copies::of(const Problem& problem) {
   const auto bytes = [&](Storage storage, int64_t cols) {
-    return storage == Storage::kOther ? problem.tokens * row_stride(cols) * size_of(problem.dtype)
-                                      : 0;
+    return storage == Storage::kOther ? aligned_bytes(problem.tokens, cols, problem.dtype) : 0;
   };
   return {bytes(problem.x, problem.in_features), bytes(problem.y, problem.out_features)};
 }

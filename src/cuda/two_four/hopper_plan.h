@@ -49,7 +49,6 @@ struct Copies {
   int64_t x_bytes;
   int64_t y_bytes;
 
-  static constexpr int64_t row_stride(int64_t cols) { return round_up(cols, 64); }
   static Copies of(const Problem& problem);
   int64_t bytes() const { return x_bytes + y_bytes; }
 };

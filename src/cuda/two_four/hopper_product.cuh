@@ -138,7 +138,7 @@ class ProductBlock {
 template <class C>
 __global__ __launch_bounds__(C::kThreads,
                              1) void product(const __grid_constant__ ProductArguments args) {
-  ProductBlock<C> block(args, shared_memory());
+  ProductBlock<C> block(args, ptx::shared_memory());
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp / kGroupWarps == kConsumers) {
     ptx::shrink_registers<40>();

@@ -10,6 +10,9 @@ using namespace thinly::two_four;
 void tile(const Context& context, const TileCall& call);
 void unpack(const Context& context, const Packed& packed, const MutableMatrixView& dense);
 void linear(const Context& context, const LinearCall& call);
+/// `x` must be row-major.
+void portable_linear(const Context& context, const MatrixView& x, const Packed& w,
+                     const VectorView& bias, const MutableMatrixView& y);
 void sample(const Context& context, const SampleCall& call);
 void fused_linear(const Context& context, const LinearCall& call, const fused::Epilogue& epilogue);
 

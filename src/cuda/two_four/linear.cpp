@@ -1,7 +1,8 @@
 // The 2:4 products on a GPU: their operands, and the copies that unaligned ones need.
 #include "cuda/backend.h"
-#include "cuda/dense/launchers.h"
+#include "cuda/dense/operands.h"
 #include "cuda/pipeline/tensor_map.h"
+#include "cuda/runtime.h"
 #include "cuda/two_four/hopper_launch.h"
 #include "cuda/two_four/launchers.h"
 #include "formats/fp8_layout.h"
@@ -48,17 +49,11 @@ struct Inputs {
   /// Calls `launcher(T{}, std::bool_constant<fp8>{})` for a result of this dtype.
   template <class Launcher>
   void visit(DType dtype, const Launcher& launcher) const {
-    const auto with = [&](auto element) {
+    visit_narrow(dtype, [&](auto element) {
       is_fp8() ? launcher(element, std::true_type{}) : launcher(element, std::false_type{});
-    };
-    dtype == DType::kFloat16 ? with(Half{}) : with(BFloat16{});
+    });
   }
 };
-
-MutableMatrixView aligned_like(const MatrixView& matrix, std::byte* memory) {
-  return {memory, matrix.dtype, matrix.rows, matrix.cols, hopper::Copies::row_stride(matrix.cols),
-          1};
-}
 
 void multiply(const Context& context, int setting, Inputs inputs, const VectorView& bias,
               const MutableMatrixView& y, Workspace workspace) {
@@ -66,19 +61,13 @@ void multiply(const Context& context, int setting, Inputs inputs, const VectorVi
     fill_rows(context, bias, y);
     return;
   }
-  const auto copies = hopper::Copies::of(Problem::of(inputs.x, y));
-  if (copies.x_bytes > 0) {
-    const MutableMatrixView x = aligned_like(inputs.x, workspace.data());
-    copy(context, inputs.x, x);
-    inputs.x = x;
-  }
-  const MutableMatrixView result =
-      copies.y_bytes > 0 ? aligned_like(y, workspace.data() + copies.x_bytes) : y;
+  inputs.x = either_major(context, inputs.x, workspace);
+  const MutableMatrixView result = aligned_result(y, workspace);
   inputs.visit(y.dtype, [&]<class T, bool kFp8>(T, std::bool_constant<kFp8>) {
     hopper::launch_product<T, kFp8>(context, inputs.operands(bias, result, setting),
                                     hopper::tile_index(setting), inputs.is_row_major(), result);
   });
-  if (copies.y_bytes > 0) copy(context, result, y);
+  if (result.data != y.data) copy(context, result, y);
 }
 
 void multiply_fused(const Context& context, const Inputs& inputs, const VectorView& bias,
@@ -112,8 +101,13 @@ int hopper::persistent_blocks(const Schedule& schedule) {
 }
 
 void linear(const Context& context, const LinearCall& call) {
-  multiply(context, call.plan.setting, {call.x, call.w.values, call.w.metadata}, call.bias, call.y,
-           call.workspace);
+  if (call.plan.kernel == Kernel::kPortable) {
+    Workspace room = call.workspace;
+    portable_linear(context, row_major(context, call.x, room), call.w, call.bias, call.y);
+  } else {
+    multiply(context, call.plan.setting, {call.x, call.w.values, call.w.metadata}, call.bias,
+             call.y, call.workspace);
+  }
 }
 
 void fp8_linear(const Context& context, const Plan& plan, const fp8::Matrix& x,

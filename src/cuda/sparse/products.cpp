@@ -1,0 +1,78 @@
+// From a plan to its kernel.
+#include "cuda/block/launchers.h"
+#include "cuda/dense/operands.h"
+#include "cuda/runtime.h"
+#include "cuda/sparse/launchers.h"
+#include "cuda/sparse/packed_plan.h"
+
+namespace thinly::cuda::sparse {
+namespace {
+
+namespace packed = thinly::two_four;
+
+Task task_of(const Pattern& pattern, Product product, int64_t tokens, const MatrixView& first,
+             const MatrixView& second) {
+  return {target_of(Device::kCuda),
+          pattern,
+          {product, first.dtype, tokens, {storage_of(first), storage_of(second)}}};
+}
+
+void packed_linear(const Context& context, const Task& task, const LinearCall& call) {
+  const int64_t rows = call.pattern.rows;
+  const int64_t cols = call.pattern.cols;
+  Workspace room = call.workspace;
+  const packed::MutablePacked w = {
+      take<std::byte>(room, packed::values_bytes(rows, cols, call.x.dtype)),
+      take<std::byte>(room, packed::metadata_bytes(rows, cols)), call.x.dtype, rows, cols};
+  pack(context, call.pattern, call.values, w);
+  packed::linear(context, packed_plan(task, call.plan.setting), call.x, w, call.bias, call.y, room);
+}
+
+auto linear_launcher(Kernel kernel) {
+  switch (kernel) {
+    case Kernel::kGpuRows:
+      return rows_linear;
+    case Kernel::kGpuGaps:
+      return gaps_linear;
+    case Kernel::kGpuFewTwoFour:
+      return few_two_four_linear;
+    case Kernel::kGpuTwoFour:
+      return packed_linear;
+    case Kernel::kGpuCsr:
+      return csr_linear;
+    default:
+      return block::linear;
+  }
+}
+
+}  // namespace
+
+void clear(const Context& context, const MutableVectorView& values) {
+  check(cudaMemsetAsync(values.data, 0, values.size * size_of(values.dtype),
+                        static_cast<cudaStream_t>(context.stream)),
+        "clearing the values");
+}
+
+void linear(const Context& context, const LinearCall& given) {
+  LinearCall call = given;
+  if (call.bias.data == nullptr) call.bias = {};
+  if (call.pattern.slots == 0 || (!call.pattern.has_bitmask() && call.pattern.kept == 0)) {
+    fill_rows(context, call.bias, call.y);
+    return;
+  }
+  const Task task = task_of(call.pattern, Product::kLinear, call.x.rows, call.x, call.y);
+  linear_launcher(call.plan.kernel)(context, task, call);
+}
+
+void sampled(const Context& context, const SampledCall& call) {
+  const Pattern& pattern = call.pattern;
+  const bool has_sums = call.lhs.cols > 0 && pattern.kept > 0;
+  if (!has_sums || (pattern.format == Format::kCsr && pattern.sources != nullptr)) {
+    clear(context, call.values);
+  }
+  if (!has_sums) return;
+  const Task task = task_of(pattern, Product::kSampled, call.lhs.cols, call.lhs, call.rhs);
+  (pattern.format == Format::kBlock ? block::sampled : csr_sampled)(context, task, call);
+}
+
+}  // namespace thinly::cuda::sparse
