@@ -37,7 +37,7 @@ def test_bad_data_is_refused_before_any_timing(tmp_path):
     (tmp_path / "bad.smtx").write_text("2, 2, 1\n0 1 1\n7\n")
     with pytest.raises(ValueError, match=r"bad\.smtx is not a DLMC file.*row 0"):
         bench("cpu", "--data", tmp_path)
-    with pytest.raises(ValueError, match="only the cpu suite"):
+    with pytest.raises(ValueError, match="only the cpu and csr suites"):
         bench("--data", tmp_path)
 
 

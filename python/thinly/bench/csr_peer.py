@@ -20,11 +20,11 @@ class TorchCsr:
 
     def __init__(self, weight: Tensor, bias: Tensor, copies: bool) -> None:
         self.bias, self.copies = bias.detach()[:, None], copies
-        self.weight = _csr(weight.detach())
+        self.weight = torch_csr(weight.detach())
         places = torch.zeros_like(weight, dtype=torch.float64)
         places[weight != 0] = torch.arange(1, len(self.weight.values()) + 1, dtype=torch.float64)
-        self.order = _csr(places.t()).values().long() - 1
-        self.transposed = _csr(weight.detach().t())
+        self.order = torch_csr(places.t()).values().long() - 1
+        self.transposed = torch_csr(weight.detach().t())
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(self.weight, x).add_(self.bias).t()
@@ -44,7 +44,7 @@ class TorchCsr:
         return matrix @ (x.t().contiguous() if self.copies else x.t())
 
 
-def _csr(dense: Tensor) -> Tensor:
+def torch_csr(dense: Tensor) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         wide = dense.contiguous().to_sparse_csr()

@@ -14,10 +14,12 @@ from rich.console import Console
 from thinly.bench import output, shape
 from thinly.bench.cases import BenchmarkError, Case, Suite
 from thinly.bench.csr_peer import read_dlmc
-from thinly.bench.suites import SUITES, cpu
+from thinly.bench.suites import SUITES, cpu, csr
 from thinly.bench.timer import Timer
 from thinly.cli import densifying, evaluation, inspection, pruning
 from thinly.cli.options import DTYPES, DeviceOption, Precision, chosen_device, new_console
+
+_READ_DLMC = {"cpu": cpu.run, "csr": csr.run}
 
 app = typer.Typer(
     help="Sparse linear layers that are faster than dense.",
@@ -69,7 +71,7 @@ def bench(
         Path, typer.Option(help="The results file. Other suites' results in it are kept.")
     ] = Path("thinly-bench.json"),
     data: Annotated[
-        Path | None, typer.Option(help="For the cpu suite: a folder of DLMC patterns.")
+        Path | None, typer.Option(help="For the cpu and csr suites: a folder of DLMC patterns.")
     ] = None,
     device: DeviceOption = None,
 ) -> None:
@@ -77,11 +79,14 @@ def bench(
     console, where = new_console(), chosen_device(device)
     chosen = _named_suites(suites or [], where)
     if data is not None:
-        if "cpu" not in chosen:
+        readers = {name: run for name, run in _READ_DLMC.items() if name in chosen}
+        if not readers:
             raise ValueError(
-                "only the cpu suite reads --data; run `thinly bench cpu --data FOLDER`"
+                "only the cpu and csr suites read --data; run `thinly bench cpu --data FOLDER`"
             )
-        chosen["cpu"] = replace(chosen["cpu"], run=partial(cpu.run, dlmc=read_dlmc(data)))
+        patterns = read_dlmc(data)
+        for name, run in readers.items():
+            chosen[name] = replace(chosen[name], run=partial(run, dlmc=patterns))
     if layer is not None:
         sizes = shape.parse_shape(layer)
         precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"

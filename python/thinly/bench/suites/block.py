@@ -1,0 +1,122 @@
+"""Block sparsity, masks on inputs and outputs, and tuned layers."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from thinly.bench.cases import SUBJECT, Case, geometric_mean
+from thinly.bench.checks import check_alike
+from thinly.bench.fixed_layers import (
+    kernel_of,
+    layers,
+    never_expanding,
+    time_both_ways,
+    time_forward,
+)
+from thinly.bench.passes import Passes
+from thinly.bench.timer import Timer
+from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
+from thinly.ops import _planned
+from thinly.sparsifiers import Blocks, Random
+from thinly.tuning.tune import tune
+
+_SIDE = 4096
+_TRAINING_TOKENS = 8192
+_TRITON = "Triton BSR"
+
+# Beside dense, by block and sparsity: the floor and the target.
+_GOALS = {(128, 0.5): (1.3, 1.8), (128, 0.9): (4.0, 6.0)}
+
+
+def run(timer: Timer) -> Iterator[Case]:
+    like = torch.empty(0, device=timer.device, dtype=torch.bfloat16)
+    kinds = [(block, sparsity) for block in (16, 32, 64, 128) for sparsity in (0.5, 0.9)]
+    alone, tuned = zip(*(_product(timer, like, *kind) for kind in kinds), strict=True)
+    yield from alone
+    mean = geometric_mean("the product, geometric mean", alone, floor=1.15, target=1.8)
+    yield replace(mean, baseline=_TRITON)
+
+    dense, sparse = layers(like, (_SIDE, _SIDE), Blocks(0.9, 128), bias=True)
+    times = time_both_ways(timer, dense, sparse, _TRAINING_TOKENS)
+    yield Case("blocks of 128, 90%, both ways", times, floor=3, target=5)
+    yield _masked(timer, like, SparseInputLinear)
+    yield _masked(timer, like, SparseOutputLinear)
+
+    dense, sparse = layers(like.float(), (2048, 1024), Random(0.99))
+    fp32 = _tuned(timer, "fp32, 99%, 2048 x 1024, 512 tokens", dense, sparse, 512)
+    yield replace(fp32, floor=2, target=4)
+    dense, sparse = layers(like, (_SIDE, _SIDE), Blocks(0.9, 128))
+    longer = _tuned(timer, "blocks of 128, 90%, 8192 tokens", dense, sparse, _TRAINING_TOKENS)
+    worst = min([*tuned, fp32, longer], key=lambda case: case.speedup)
+    yield replace(worst, name=f"the worst: {worst.name}", floor=0.8, target=0.95)
+
+
+def _product(timer: Timer, like: Tensor, block: int, sparsity: float) -> tuple[Case, Case]:
+    """The block kernel whatever planning would prefer, and then the tuned layer."""
+    dense, sparse = layers(like, (_SIDE, _SIDE), Blocks(sparsity, block))
+    name = f"blocks of {block}, {sparsity:.0%}"
+    with never_expanding(sparse._pattern(), _planned.LINEAR, like.dtype, _SIDE):
+        peers = {_TRITON: _best_triton(timer, dense.weight.detach(), block)}
+        times = time_forward(timer, dense, sparse, _SIDE, peers)
+    alone = Case(name, times, "dense", *_GOALS.get((block, sparsity), (None, None)))
+    return alone, _tuned(timer, name, dense, sparse, _SIDE)
+
+
+def _best_triton(timer: Timer, weight: Tensor, block: int) -> Callable[[Tensor], Tensor]:
+    """Of torch's two kernels, each with x in the layout that it likes best, and at no cost."""
+    from torch.sparse._triton_ops import bsr_dense_addmm, bsr_dense_mm
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse BSR tensor support is in beta")
+        bsr = weight.to_sparse_bsr((block, block))
+    turned: dict[int, Tensor] = {}
+
+    def using(fused: bool, turn: bool) -> Callable[[Tensor], Tensor]:
+        def product(x: Tensor) -> Tensor:
+            if turn and x.data_ptr() not in turned:
+                turned[x.data_ptr()] = x.t().contiguous()
+            columns = turned[x.data_ptr()] if turn else x.t()
+            if not fused:
+                return bsr_dense_mm(bsr, columns).t()
+            out = x.new_empty(len(weight), len(x))
+            return bsr_dense_addmm(out, bsr, columns, beta=0, out=out).t()
+
+        return product
+
+    x = torch.randn_like(weight)
+    ways = {str((f, t)): using(f, t) for f in (False, True) for t in (False, True)}
+    brief = replace(timer, burst_seconds=0.02, rounds=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "bsr_dense_addmm uses non-optimal")
+        times = brief.measure({name: lambda _, w=way: w(x) for name, way in ways.items()})
+    turned.clear()
+    return ways[min(times, key=times.__getitem__)]
+
+
+def _tuned(timer: Timer, name: str, dense: nn.Linear, sparse: nn.Module, tokens: int) -> Case:
+    tune(sparse, dense.weight.new_zeros(tokens, dense.in_features))
+    times = time_forward(timer, dense, sparse, tokens)
+    return Case(f"{name}, tuned", times, note=kernel_of(sparse, tokens))  # type: ignore[arg-type]
+
+
+class _MaskMultiply(nn.Module):
+    def __init__(self, linear: nn.Linear, mask: Tensor, on_input: bool) -> None:
+        super().__init__()
+        self.linear, self.mask, self.on_input = linear, mask, on_input
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x * self.mask) if self.on_input else self.linear(x) * self.mask
+
+
+def _masked(timer: Timer, like: Tensor, kind: type[SparseInputLinear | SparseOutputLinear]) -> Case:
+    linear = nn.Linear(_SIDE, _SIDE, device=like.device, dtype=like.dtype)
+    mask = Blocks(0.9, 128)(like.new_empty(_TRAINING_TOKENS, _SIDE).normal_())
+    dense = _MaskMultiply(linear, mask.to(like.dtype), kind is SparseInputLinear)
+    sparse = kind.from_dense(linear, mask)
+    passes = Passes.random(like, (_TRAINING_TOKENS, _SIDE, _SIDE))
+    check_alike(SUBJECT, passes.run(sparse), passes.run(dense), 2 * torch.finfo(like.dtype).eps)
+    times = passes.measure(timer, {"dense": dense, SUBJECT: sparse})
+    return Case(f"{kind.__name__}, blocks of 128, 90%, both ways", times, floor=2.5, target=4)
