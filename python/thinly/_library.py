@@ -75,10 +75,19 @@ def device_index(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
+# What must be forgotten when the back end changes.
+backend_caches: list[Any] = []
+
+
 @contextlib.contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """Caps the back end for the whole process, and lifts every cap afterwards."""
-    limit = operator("limit_backend")
+
+    def limit(backend: int) -> None:
+        operator("limit_backend")(backend)
+        for cache in backend_caches:
+            cache.cache_clear()
+
     limit(BACKENDS.index(name))
     try:
         yield

@@ -71,8 +71,8 @@ TEST(HopperPlan, WhatItDoesNotCoverExpandsWithAReason) {
   EXPECT_EQ(plan(kH100, wide).kernel, Kernel::kExpand);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "autocast", plan(kH100, wide).reason);
   EXPECT_TRUE(sparse_plans(kH100, wide).empty());
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "Hopper",
-                      plan({Backend::kPortable, 108}, {DType::kFloat16, 64, 64, 64}).reason);
+  EXPECT_EQ(plan({Backend::kPortable, 108}, {DType::kFloat16, 64, 64, 64}).kernel,
+            Kernel::kPortable);
 }
 
 TEST(ColumnSumsPlan, ChunksCoverTheRows) {

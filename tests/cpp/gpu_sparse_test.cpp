@@ -102,7 +102,7 @@ TEST(Flip, NeedsTwoFourBothWays) {
 }
 
 TEST(BlockSchedule, DealsEveryJobOnce) {
-  for (const auto [rows, tiles] : {std::pair{1, 1}, {32, 16}, {7, 45}, {300, 3}}) {
+  for (const auto& [rows, tiles] : {std::pair{1, 1}, {32, 16}, {7, 45}, {300, 3}}) {
     const auto schedule = cuda::block::LinearSchedule::of(rows, tiles, 2 << 20);
     const int blocks = std::min(schedule.jobs(), 132);
     std::multiset<int> done;

@@ -28,19 +28,11 @@ def check_both_directions(layer, x, dtype, y=None, grad_layout="contiguous"):
 
     assert (y.dtype, dx.dtype, dw.dtype) == (dtype, x.dtype, layer.weight.dtype)
     assert y.is_contiguous()
-    # Expansion under autocast rounds the bias, as torch does.
-    expands = thinly.report(layer).layers[0].kernel == "expand" and dtype is not layer.bias.dtype
-    bias = layer.bias.to(dtype) if expands and y.is_cuda and not on_hopper() else layer.bias
-    assert_product(y, x.to(dtype), masked.t(), bias)
+    assert_product(y, x.to(dtype), masked.t(), layer.bias)
     assert_product(dx.to(dtype), grad, masked)
     tokens, grads = x.to(dtype).reshape(-1, layer.in_features), grad.reshape(-1, layer.out_features)
     assert_product(dw.to(dtype), grads.t(), tokens)
     assert_product(db, torch.ones(len(grads), device=x.device), grads)
-
-
-def on_hopper():
-    with torch.autocast("cuda"):
-        return thinly.report(SemiSparseLinear(4, 4, device="cuda")).layers[0].kernel == "hopper"
 
 
 @given(

@@ -88,7 +88,7 @@ def check_every_way(layer, weight, mask, tokens, layouts=("contiguous",) * 2, co
 @pytest.mark.parametrize("shape", [(10, 4), (70, 36), (150, 709), (1100, 1344)], ids=str)
 def test_ragged_shapes(gpu, dtype, kind, shape):
     layer, twin, mask = layer_and_twin(kind, *shape, gpu, dtype)
-    for tokens in 1, 3, 13, 32, 257:
+    for tokens in 1, 3, 13, 70, 257:
         check_every_way(layer, twin.weight, mask, tokens)
 
 
@@ -267,3 +267,11 @@ def test_the_compilers_cuda_graphs(kind):
         y.backward(torch.ones_like(y))
         assert_product(y, x, twin.weight.t(), twin.bias)
         assert_product(x.grad, torch.ones_like(y), twin.weight)
+
+
+@pytest.mark.parametrize("one_in", [40, 150])
+def test_long_gaps_between_kept_weights(gpu, dtype, one_in):
+    mask = torch.rand(90, 9000) < 1 / one_in
+    mask[::3] = torch.rand(30, 9000) < 0.3
+    layer, twin, mask = layer_and_twin("bitmask", 90, 9000, gpu, dtype, mask)
+    assert "gaps by 1" in check_every_way(layer, twin.weight, mask, 2)

@@ -136,9 +136,11 @@ def _uploaded(form: Pattern, device: torch.device) -> Pattern:
     return Pattern(form.first.to(device), columns, sources, form.sizes)
 
 
-def _version(pattern: Pattern) -> tuple[int, ...]:
-    arrays = (pattern.first,) if pattern.columns is None else (pattern.first, pattern.columns)
-    return tuple(0 if array.is_inference() else array._version for array in arrays)
+def _version(pattern: Pattern) -> int:
+    """Versions only rise, so their sum changes if either does."""
+    first, columns = pattern.first, pattern.columns
+    version = 0 if first.is_inference() else first._version
+    return version if columns is None or columns.is_inference() else version + columns._version
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
-from thinly._library import restored
+from thinly._library import DTYPES, bare_operator, restored
 from thinly.layers._modes import bare_apply, needs_torch_operations
 from thinly.ops import _by_torch, _planned
 from thinly.ops._pattern import Pattern
+
+_column_sums = bare_operator("recipe_column_sums")
 
 _PATTERN_SCHEMA = "Tensor first, Tensor? columns, Tensor? sources, SymInt[] sizes"
 
@@ -126,9 +128,9 @@ class _Operation:
             return None, None, None, None, *gradients(ctx, ctx.needs_input_grad[4:], grad)
 
         schema = f"({_PATTERN_SCHEMA}, {operands}) -> Tensor"
-        operator = torch.library.custom_op(f"thinly::{name}", run, mutates_args=(), schema=schema)
-        operator.register_fake(lambda *inputs: shape(pattern_in(inputs), *inputs[4:]))
-        operator.register_autograd(backward_traced, setup_context=save_traced)
+        custom = torch.library.custom_op(f"thinly::{name}", run, mutates_args=(), schema=schema)
+        custom.register_fake(lambda *inputs: shape(pattern_in(inputs), *inputs[4:]))
+        custom.register_autograd(backward_traced, setup_context=save_traced)
         self.traceable = getattr(torch.ops.thinly, name).default
 
 
@@ -146,13 +148,20 @@ def _save_linear(
     ctx.settings = None if bias is None else bias.dtype, transposed, column_major
 
 
+def _sum_tokens(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """On a GPU the library's sums take half the time of torch's, but have no gradient."""
+    if not grad.is_cuda or is_grad_enabled() or _is_traced(grad) or needs_torch_operations(grad):
+        return grad.sum(0, dtype=dtype)
+    return _column_sums(grad.contiguous(), DTYPES.index(dtype))
+
+
 def _linear_gradients(ctx: Any, needs: tuple[bool, ...], grad: Tensor) -> tuple[Tensor | None, ...]:
     values, x = ctx.saved_tensors
     bias_dtype, transposed, column_major = ctx.settings
     grad = grad.t() if column_major else grad
     of_values = of_x = of_bias = None
     if needs[2]:
-        of_bias = _planned.as_matrix(grad).sum(0, dtype=bias_dtype)
+        of_bias = _sum_tokens(_planned.as_matrix(grad), bias_dtype)
     if needs[1]:
         of_x = linear(ctx.pattern, values, grad, None, not transposed, column_major)
         of_x = of_x.t() if column_major else of_x

@@ -3,6 +3,7 @@
 W is the matrix with `values` on the pattern. Operands have one dtype, and autocast does not apply.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinly._library import DTYPES, bare_operator, skip_autograd
+from thinly._library import DTYPES, backend_caches, bare_operator, skip_autograd
 from thinly.ops._derived import derived, trusted
 from thinly.ops._pattern import TWO_FOUR, Pattern
 from thinly.records import TUNED_TO_EXPAND
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
     setting: int
     needs_csr: bool
     words: str  # The kernel's name, or else why it expands.
-    flipped: Pattern | None  # The transpose of a pattern that is 2:4 both ways, if that is used.
+    flipped: tuple[int, ...] | None  # The transpose's sizes, if it is used as a 2:4 pattern.
 
 
 def problem_of(
@@ -57,35 +58,44 @@ def problem_of(
     return pattern.first.get_device(), pattern.sizes, product, dtype, tokens
 
 
-def _asked(
-    pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
-) -> tuple[Pattern | None, tuple[Any, ...]]:
-    """The flipped pattern if that serves, and the problem as the core is asked about it."""
-    device, sizes, flipped = pattern.first.get_device(), pattern.sizes, None
-    may_flip = device >= 0 and product == TRANSPOSED and sizes[0] == TWO_FOUR
-    if may_flip and dtype.itemsize == 2 and derived(pattern).both_ways:
+def _flips(pattern: Pattern, product: int, dtype: torch.dtype) -> bool:
+    if product != TRANSPOSED or pattern.sizes[0] != TWO_FOUR or not pattern.first.is_cuda:
+        return False
+    return dtype.itemsize == 2 and derived(pattern).both_ways
+
+
+def _asked(problem: tuple[Any, ...], flips: bool) -> tuple[Any, ...]:
+    """The problem as the core takes it."""
+    device, sizes, product, dtype, tokens = problem
+    if flips:
         sizes, product = (TWO_FOUR, sizes[2], sizes[1], *sizes[3:6], 1), LINEAR
-        flipped = Pattern(pattern.first, None, None, sizes)
-    return flipped, (sizes, product, DTYPES.index(dtype), tokens, device)
+    return sizes, product, DTYPES.index(dtype), tokens, device
+
+
+@functools.lru_cache(4096)
+def _plan_of(problem: tuple[object, ...], flips: bool, choice: Choice) -> Plan:
+    if choice[0] == EXPAND:
+        return Plan(EXPAND, 0, False, TUNED_TO_EXPAND, None)
+    asked = _asked(problem, flips)
+    kernel, setting, needs_csr, words = _plan(*asked, *choice)
+    return Plan(kernel, setting, needs_csr, words, asked[0] if flips else None)
+
+
+backend_caches.append(_plan_of)
 
 
 def plan(pattern: Pattern, product: int, dtype: torch.dtype, tokens: int) -> Plan:
-    choice = _UNCHOSEN
-    if choices:
-        choice = choices.get(problem_of(pattern, product, dtype, tokens), _UNCHOSEN)
-    if choice[0] == EXPAND:
-        return Plan(EXPAND, 0, False, TUNED_TO_EXPAND, None)
-    flipped, problem = _asked(pattern, product, dtype, tokens)
-    kernel, setting, needs_csr, words = _plan(*problem, *choice)
-    return Plan(kernel, setting, needs_csr, words, flipped)
+    problem = problem_of(pattern, product, dtype, tokens)
+    choice = choices.get(problem, _UNCHOSEN) if choices else _UNCHOSEN
+    return _plan_of(problem, _flips(pattern, product, dtype), choice)
 
 
 def sparse_choices(
     pattern: Pattern, product: int, dtype: torch.dtype, tokens: int
 ) -> dict[str, Choice]:
     """Every sparse kernel and setting that applies, by name, the likeliest to win first."""
-    lines = _plans(*_asked(pattern, product, dtype, tokens)[1]).splitlines()
-    fields = (line.split(" ", 2) for line in lines)
+    asked = _asked(problem_of(pattern, product, dtype, tokens), _flips(pattern, product, dtype))
+    fields = (line.split(" ", 2) for line in _plans(*asked).splitlines())
     return {name: (int(kernel), int(setting)) for kernel, setting, name in fields}
 
 
@@ -105,8 +115,10 @@ def linear(
     tokens = math.prod(x.shape[:-1])
     chosen = plan(pattern, TRANSPOSED if transposed else LINEAR, x.dtype, tokens)
     if chosen.kernel != EXPAND:
-        if transposed:
-            form = chosen.flipped or derived(pattern).transposed
+        if chosen.flipped:
+            form = Pattern(pattern.first, None, None, chosen.flipped)
+        elif transposed:
+            form = derived(pattern).transposed
         elif chosen.needs_csr:
             form = derived(pattern).indexed
         else:

@@ -164,7 +164,8 @@ __device__ __forceinline__ void load_pair(const Tile<float, kCount>& tile, bool 
       pair[i] = Run<float>::at(&tile.at(true, line + i * kApart, k));
     } else {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) pair[i].elements[j] = tile.at(false, line + i * kApart, k + j);
+      for (int j = 0; j < 4; ++j)
+        pair[i].words[j] = __float_as_uint(tile.at(false, line + i * kApart, k + j));
     }
   }
 }

@@ -12,7 +12,8 @@ namespace thinly::cuda::block {
 /// A persistent kernel's jobs. They go through the block rows, the longest first, for one band of
 /// tokens after another, so that a band stays in L2.
 struct LinearSchedule {
-  static constexpr int64_t kBandBytes = 16 << 20;
+  /// Smaller bands lose more in balance than they gain in L2.
+  static constexpr int64_t kBandBytes = 32 << 20;
 
   int rows;
   int tiles;

@@ -28,10 +28,11 @@ __global__ __launch_bounds__(kWarps* kWarpThreads) void copy_kernel(
 #pragma unroll 4
   for (int first = threadIdx.x % kWarpThreads * 8; first < pattern.block_rows * width;
        first += kWarpThreads * 8) {
-    auto run = Run<uint16_t>::at(args.from + place.start + first);
+    const auto given = Run<uint16_t>::at(args.from + place.start + first);
+    Run<uint16_t> run = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (((first + i) >> shift & (width - 1)) >= inside) run.elements[i] = 0;
+      if (((first + i) >> shift & (width - 1)) < inside) run.fill(i, given.bits(i));
     }
     *reinterpret_cast<uint4*>(args.to + place.start + first) = bit_cast<uint4>(run);
   }

@@ -11,17 +11,29 @@ inline constexpr int kVectorElements = kVectorBytes / sizeof(T);
 /// Neighbouring elements, which move with as few instructions as their size allows.
 template <class T, int kCount = kVectorElements<T>>
 struct alignas(smaller(sizeof(T) * kCount, kVectorBytes)) Run {
-  T elements[kCount];
+  /// Whole words stay packed. Halves would be taken apart as soon as they are loaded, which would
+  /// make each load wait for the one before it.
+  uint32_t words[sizeof(T) * kCount / 4];
 
-  /// Element `i`, widened. It goes through whole words, which spares the compiler's repacking.
+  /// Element `i`, widened.
   __device__ __forceinline__ float operator[](int i) const {
-    if constexpr (sizeof(T) == 4 || kCount == 1) {
-      return widen(elements[i]);
+    if constexpr (sizeof(T) == 4) {
+      return bit_cast<float>(uint32_t{words[i]});
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return ptx::unpack_pair<T>(words[i / 2], i % 2);
     } else {
-      const uint32_t pair = reinterpret_cast<const uint32_t*>(elements)[i / 2];
-      if constexpr (std::is_same_v<T, Half>) return ptx::unpack_pair<T>(pair, i % 2);
-      return bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+      return bit_cast<float>(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000U);
     }
+  }
+
+  /// The bits of element `i`.
+  __device__ __forceinline__ uint32_t bits(int i) const {
+    return sizeof(T) == 4 ? words[i] : words[i / 2] >> i % 2 * 16 & 0xFFFFU;
+  }
+
+  /// Sets an element that is zero.
+  __device__ __forceinline__ void fill(int i, uint32_t element) {
+    words[i * sizeof(T) / 4] |= element << i * sizeof(T) % 4 * 8;
   }
 
   /// From aligned memory.
@@ -32,12 +44,12 @@ struct alignas(smaller(sizeof(T) * kCount, kVectorBytes)) Run {
       const Word word = *static_cast<const Word*>(address);
       return bit_cast<Run>(word);
     } else {
-      uint4 words[sizeof(Run) / kVectorBytes];
+      uint4 vectors[sizeof(Run) / kVectorBytes];
 #pragma unroll
       for (int i = 0; i < sizeof(Run) / kVectorBytes; ++i) {
-        words[i] = static_cast<const uint4*>(address)[i];
+        vectors[i] = static_cast<const uint4*>(address)[i];
       }
-      return bit_cast<Run>(words);
+      return bit_cast<Run>(vectors);
     }
   }
 
@@ -45,29 +57,29 @@ struct alignas(smaller(sizeof(T) * kCount, kVectorBytes)) Run {
   __device__ __forceinline__ static Run of(const MatrixView& matrix, bool aligned, int row,
                                            int col) {
     const int left = static_cast<int>(matrix.cols) - col;
-    const T* start = &thinly::at<T>(matrix, row, col);
+    const auto* start = &thinly::at<BitsOf<T>>(matrix, row, col);
     if (aligned && left >= kCount) return at(start);
-    Run run;
+    Run run = {};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      run.elements[i] = i < left ? start[i * matrix.col_stride] : T{};
+    for (int i = 0; i < kCount; ++i) run.fill(i, i < left ? start[i * matrix.col_stride] : 0);
     return run;
   }
 
   __device__ __forceinline__ void store(const MutableMatrixView& matrix, bool aligned, int row,
                                         int col) const {
     const int left = static_cast<int>(matrix.cols) - col;
-    T* start = &thinly::at<T>(matrix, row, col);
+    auto* start = &thinly::at<BitsOf<T>>(matrix, row, col);
     if (aligned && left >= kCount) {
 #pragma unroll
       for (int i = 0; i < sizeof(Run) / kVectorBytes; ++i) {
-        reinterpret_cast<uint4*>(start)[i] = reinterpret_cast<const uint4*>(elements)[i];
+        reinterpret_cast<uint4*>(start)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
+                                              words[4 * i + 3]};
       }
       return;
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i < left) start[i * matrix.col_stride] = elements[i];
+      if (i < left) start[i * matrix.col_stride] = bits(i);
     }
   }
 };

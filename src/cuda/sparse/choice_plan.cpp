@@ -28,17 +28,19 @@ double Task::running(int64_t jobs, double cycles) const {
 namespace thinly::sparse {
 namespace {
 
-using cuda::sparse::Estimate;
-using cuda::sparse::Task;
-using cuda::sparse::Variants;
+using namespace cuda::sparse;
 
 /// A CSR matrix of more entries than this is never written out in full.
 constexpr double kMostDense = 1 << 28;
 
-const std::array kKernels = {&cuda::sparse::kRowsVariants,       &cuda::sparse::kGapsVariants,
-                             &cuda::sparse::kFewTwoFourVariants, &cuda::sparse::kPackedVariants,
-                             &cuda::sparse::kCsrVariants,        &cuda::block::kFewTokensVariants,
-                             &cuda::block::kPortableVariants,    &cuda::block::kHopperVariants};
+const std::array kKernels = {&kRowsVariants,
+                             &kGapsVariants,
+                             &kFewTwoFourVariants,
+                             &kPackedVariants,
+                             &kCsrVariants,
+                             &cuda::block::kFewTokensVariants,
+                             &cuda::block::kPortableVariants,
+                             &cuda::block::kHopperVariants};
 
 const Variants* variants_of(Kernel kernel, int setting) {
   const auto* found = std::find_if(kKernels.begin(), kKernels.end(),
@@ -59,13 +61,19 @@ struct Candidate {
   double microseconds;
 };
 
-std::optional<Candidate> candidate(const Task& task, const Variants& variants, int setting) {
+std::optional<Candidate> candidate(Task task, const Variants& variants, int setting) {
   if (task.problem.dtype == DType::kFloat64) return {};
+  int64_t passes = 1;
+  if (runs_in_passes(variants.kernel) && task.problem.tokens > kFewTokens) {
+    passes = ceil_div(task.problem.tokens, kFewTokens);
+    if (passes > kMostPasses) return {};
+    task.problem.tokens = kFewTokens;
+  }
   const std::optional<Estimate> estimate = variants.estimate(task, setting);
   if (!estimate) return {};
   return Candidate{
       {variants.kernel, estimate->needs_csr, estimate->workspace_bytes, nullptr, setting},
-      estimate->microseconds};
+      estimate->microseconds * static_cast<double>(passes)};
 }
 
 template <class Visitor>
@@ -91,7 +99,7 @@ double expanding_microseconds(const Task& task) {
   const double operands =
       tokens * static_cast<double>(task.pattern.rows + task.pattern.cols) * task.element_bytes();
   const double values = static_cast<double>(task.pattern.slots) * task.element_bytes();
-  return 2 * cuda::sparse::kLaunchMicroseconds + task.moving(dense + values) +
+  return 2 * kLaunchMicroseconds + task.moving(dense + values) +
          std::max(task.multiplying(task.size() * tokens), task.moving(dense + operands));
 }
 
@@ -101,8 +109,10 @@ Plan gpu_plan(const Target& target, const Pattern& pattern, const Problem& probl
   const Task task = task_of(target, pattern, problem);
   const auto best = fastest(task);
   if (!best) return {.reason = "no GPU kernel takes float64 or 2^31 entries"};
-  const bool may_expand =
-      !pattern.flipped && (pattern.format != Format::kCsr || task.size() <= kMostDense);
+  // Where the Hopper 2:4 product applies, expanding gains little even at its best.
+  const bool packs = best->plan.kernel == Kernel::kGpuTwoFour && target.backend == Backend::kHopper;
+  const bool too_large = pattern.format == Format::kCsr && task.size() > kMostDense;
+  const bool may_expand = !packs && !too_large && !pattern.flipped;
   if (may_expand && expanding_microseconds(task) < best->microseconds) {
     return {.reason = kDenseIsFaster};
   }

@@ -5,6 +5,7 @@
 #include "cuda/runtime.h"
 #include "cuda/sparse/launchers.h"
 #include "cuda/sparse/search.cuh"
+#include "cuda/sparse/two_four_slots.cuh"
 
 namespace thinly::cuda::sparse {
 namespace {
@@ -99,9 +100,9 @@ __global__ __launch_bounds__(kThreads) void bitmask_kernel(const __grid_constant
       for (int i = 0; i < 8; ++i) {
         if ((bits >> (8 * part + i) & 1U) == 0) continue;
         if constexpr (kExpands) {
-          dense[part].elements[i] = *slot++;
+          dense[part].fill(i, *slot++);
         } else {
-          *slot++ = dense[part].elements[i];
+          *slot++ = dense[part].bits(i);
         }
       }
       if constexpr (kExpands) {
@@ -133,8 +134,7 @@ __global__ __launch_bounds__(kThreads) void two_four_kernel(
   ptx::wait_for_previous_kernel();
   if (row >= pattern.rows || col >= cols) return;
 
-  const uint8_t* bytes = pattern.bitmask + int64_t{row} * ceil_div(cols, 8) + col / 8;
-  const uint32_t bits = bytes[0] | (col + 8 < cols ? uint32_t{bytes[1]} << 8 : 0);
+  const uint32_t bits = sixteen_bits(pattern.bitmask, cols, row, col);
   const auto second = static_cast<uint32_t>(in_second_slot(bits));
   Eight<B> slots = {};
   Run<B, 16> dense = {};
@@ -148,8 +148,9 @@ __global__ __launch_bounds__(kThreads) void two_four_kernel(
     const bool in_slot[2] = {((bits ^ second) >> i & 1U) != 0, (second >> i & 1U) != 0};
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      B& slot = slots.elements[i / 4 * 2 + which];
-      if (in_slot[which]) kExpands ? dense.elements[i] = slot : slot = dense.elements[i];
+      const int slot = i / 4 * 2 + which;
+      if (in_slot[which])
+        kExpands ? dense.fill(i, slots.bits(slot)) : slots.fill(slot, dense.bits(i));
     }
   }
   if constexpr (kExpands) {

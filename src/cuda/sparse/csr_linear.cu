@@ -2,7 +2,8 @@
 //
 // A block takes one tile and one panel, and goes through the chunks with its sums in registers. A
 // group loads eight entries of a row at once, and passes them round its lanes. There is one barrier
-// for each chunk, and two around the result's way through shared memory, which undoes the sorting.
+// for each chunk, and two around a row-major result's way through shared memory, which undoes the
+// sorting.
 #include "cuda/dense/operands.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sparse/csr_parts.cuh"
@@ -16,6 +17,7 @@ struct Arguments {
   CsrIndex index;
   VectorView bias;
   MutableMatrixView y;
+  Storage y_storage;
 };
 
 /// A row's entries within a chunk, and this lane's among the next eight.
@@ -45,15 +47,22 @@ __device__ __forceinline__ void add_segment(const Entry* entries, Segment segmen
     segment.load(entries, done + kGroupLanes);
     const int mine = segment.count - done;
     const int steps = smaller(longest - done, kGroupLanes);
+    // Each step passes round the next one's columns, while its own loads are under way.
+    int cols[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) cols[i] = from_lane(held.col, i);
 #pragma unroll 1
     for (int step = 0; step < steps; step += kAtOnce) {
       float values[kAtOnce];
       typename Source::Tokens tokens[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int col = from_lane(held.col, step + i);
+        if (step + i < mine) tokens[i] = x.column(cols[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
         values[i] = from_lane(held.value, step + i);
-        if (step + i < mine) tokens[i] = x.column(col);
+        cols[i] = from_lane(held.col, step + kAtOnce + i);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -65,7 +74,7 @@ __device__ __forceinline__ void add_segment(const Entry* entries, Segment segmen
   }
 }
 
-/// `result` is (tile rows, kPitch).
+/// `result` is (tile rows, kPitch). A warp writes along the features.
 template <class T, int kPitch>
 __device__ __forceinline__ void write_result(const Arguments& args, int top, int left,
                                              const float* result) {
@@ -73,19 +82,31 @@ __device__ __forceinline__ void write_result(const Arguments& args, int top, int
   const MutableMatrixView& y = args.y;
   const int rows = smaller(static_cast<int>(y.cols) - top, args.shape.tile_rows());
   const int tokens = smaller(static_cast<int>(y.rows) - left, kPitch - 1);
-  const int lane = threadIdx.x % kWarpThreads;
-  // A warp writes along the shorter stride.
-  const bool by_token = y.row_stride < y.col_stride;
-  const int64_t stride = by_token ? y.row_stride : y.col_stride;
-  for (int line = threadIdx.x / kWarpThreads; line < (by_token ? rows : tokens); line += kWarps) {
-    T* to = &at<T>(y, left + (by_token ? lane : line), top + (by_token ? line : lane));
-    const float* from = result + (by_token ? line * kPitch + lane : lane * kPitch + line);
-#pragma unroll 2
-    for (int i = lane; i < (by_token ? tokens : rows); i += kWarpThreads) {
-      *to = convert<T>(*from);
-      to += kWarpThreads * stride;
-      from += kWarpThreads * (by_token ? 1 : kPitch);
+  const int warp = threadIdx.x / kWarpThreads;
+  for (int row = threadIdx.x % kWarpThreads; row < rows; row += kWarpThreads) {
+    T* to = &at<T>(y, left + warp, top + row);
+#pragma unroll
+    for (int token = 0; token < kPitch - 1; token += kWarps, to += kWarps * y.row_stride) {
+      if (token + warp < tokens) *to = convert<T>(result[row * kPitch + token + warp]);
     }
+  }
+}
+
+/// Straight from a lane's sums, for a column-major result.
+template <class T, int kLaneTokens>
+__device__ __forceinline__ void write_row(const Arguments& args, int row, int left, float bias,
+                                          const float (&sums)[kLaneTokens]) {
+  using Tokens = LaneTokens<T, kLaneTokens>;
+  if (row >= args.y.cols) return;
+#pragma unroll
+  for (int first = 0; first < kLaneTokens; first += Tokens::kCount) {
+    Run<T> run = {};
+#pragma unroll
+    for (int i = 0; i < Tokens::kCount; ++i) {
+      run.fill(i, bit_cast<BitsOf<T>>(convert<T>(sums[first + i] + bias)));
+    }
+    run.store(args.y.t(), args.y_storage == Storage::kColumnMajor, row,
+              left + Tokens::token(first));
   }
 }
 
@@ -131,6 +152,15 @@ __global__ __launch_bounds__(CsrShape::kThreads, kStaged ? 1 : 2) void csr_linea
   }
 
   const float own_bias = top + place < args.bias.size ? read<float>(args.bias, top + place) : 0;
+  const int left = panel * (kPitch - 1);
+  if (args.y.row_stride < args.y.col_stride) {
+#pragma unroll
+    for (int turn = 0; turn < kRows; ++turn) {
+      if (turn >= shape.group_rows) break;
+      write_row<T>(args, top + from_lane(place, turn), left, from_lane(own_bias, turn), sums[turn]);
+    }
+    return;
+  }
   auto* result = reinterpret_cast<float*>(ptx::shared_memory());
   __syncthreads();
 #pragma unroll
@@ -142,7 +172,7 @@ __global__ __launch_bounds__(CsrShape::kThreads, kStaged ? 1 : 2) void csr_linea
     for (int t = 0; t < kLaneTokens; ++t) row[Source::Tokens::token(t)] = sums[turn][t] + bias;
   }
   __syncthreads();
-  write_result<T, kPitch>(args, top, panel * (kPitch - 1), result);
+  write_result<T, kPitch>(args, top, left, result);
 }
 
 }  // namespace
@@ -151,8 +181,11 @@ void csr_linear(const Context& context, const Task& task, const LinearCall& call
   const auto shape = CsrShape::of(task, call.plan.setting);
   Workspace room = call.workspace;
   const Arguments arguments = {PanelSource::of(task, shape, row_major(context, call.x.t(), room)),
-                               shape, make_index(context, call.pattern, shape, call.values, room),
-                               call.bias, call.y};
+                               shape,
+                               make_index(context, call.pattern, shape, call.values, room),
+                               call.bias,
+                               call.y,
+                               storage_of(call.y)};
   const LaunchShape grid = {int64_t{shape.tiles} * shape.panels, CsrShape::kThreads,
                             shape.shared_bytes};
   visit_shape(call.x.dtype, shape, [&]<class T>(T, auto lane_tokens, auto staged) {

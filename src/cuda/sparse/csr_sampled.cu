@@ -82,7 +82,10 @@ __global__ __launch_bounds__(CsrShape::kThreads,
     if (panel + 1 < last_panel) rhs.request(chunk, panel + 1);
 #pragma unroll 1
     for (int turn = 0; turn < shape.group_rows; ++turn) {
-      auto [first, count, col, tokens] = next;
+      const int first = next.first;
+      const int count = next.count;
+      const Tokens tokens = next.lhs;
+      int col = next.col;
       const bool last = turn + 1 == shape.group_rows;
       next = segment_of(last ? 0 : turn + 1, last ? panel + 1 : panel);
       float lhs[kLaneTokens];
@@ -90,12 +93,9 @@ __global__ __launch_bounds__(CsrShape::kThreads,
       for (int t = 0; t < kLaneTokens; ++t) lhs[t] = tokens[t];
 
       const int longest = __reduce_max_sync(~0U, count);
-#pragma unroll 1
-      for (int done = 0; done < longest; done += kGroupLanes) {
-        const int held = col;
+      const auto add_eight = [&](int done, int held) {
         const int mine = count - done;
         const bool active = lane_in_group() < mine;
-        if (lane_in_group() + kGroupLanes < mine) col = columns[first + done + kGroupLanes];
         const float before = active && panel > first_panel ? sums[first + done] : 0;
         float parts[kGroupLanes] = {};
 #pragma unroll
@@ -116,6 +116,19 @@ __global__ __launch_bounds__(CsrShape::kThreads,
         }
         const float sum = sum_across_group(parts);
         if (active) sums[first + done] = before + sum;
+      };
+      // A loop that loads ahead would also wait for the next segment's loads, so short ones skip
+      // it.
+      if (longest <= kGroupLanes) {
+        add_eight(0, col);
+        continue;
+      }
+#pragma unroll 1
+      for (int done = 0; done < longest; done += kGroupLanes) {
+        const int held = col;
+        const int ahead = done + kGroupLanes;
+        if (ahead + lane_in_group() < count) col = columns[first + ahead];
+        add_eight(done, held);
       }
     }
   }

@@ -75,7 +75,8 @@ std::optional<Estimate> estimate_few_two_four(const Task& task, int setting) {
   const double block_bytes = static_cast<double>(pattern.cols) / shape.splits *
                              (18.0 * shape.row_tiles + static_cast<double>(tokens) / 2);
   const double streaming =
-      std::max(task.moving(weight_bytes(task)), task.running(blocks, block_bytes / 20));
+      std::max(task.moving(weight_bytes(task)) * (shape.token_tiles == 4 ? 1.2 : 1),
+               task.running(blocks, block_bytes / 20));
   const double tokens_read =
       task.moving(static_cast<double>(blocks / shape.splits * pattern.cols * tokens) / 10);
   const int64_t partial = shape.splits > 1 ? shape.splits * tokens * pattern.rows : 0;

@@ -38,13 +38,13 @@ __device__ __forceinline__ void load_tokens(const Arguments& args, int token,
     }
     struct alignas(kVectorBytes) {
       Column<T, kTokens> of[kCount];
-    } turned;
+    } turned = {};
 #pragma unroll
     for (int i = 0; i < kCount * kTokens; ++i) {
       if constexpr (kTokens == 1) {
-        turned.of[i].elements[0] = runs[0][i];
+        turned.of[i].fill(0, __float_as_uint(runs[0][i]));
       } else {
-        turned.of[i / kTokens].elements[i % kTokens] = runs[i % kTokens].elements[i / kTokens];
+        turned.of[i / kTokens].fill(i % kTokens, runs[i % kTokens].bits(i / kTokens));
       }
     }
     *reinterpret_cast<decltype(turned)*>(columns + col) = turned;

@@ -34,9 +34,8 @@ struct Piece {
 
 __device__ __forceinline__ Piece load(const Arguments& args, int row, int col) {
   if (row >= args.values.rows || col >= args.cols) return {};
-  const uint8_t* bytes = args.bitmask + int64_t{row} * ceil_div(args.cols, 8) + col / 8;
   return {bit_cast<uint4>(Run<uint16_t>::of(args.values, args.aligned, row, col / 2)),
-          bytes[0] | (col + 8 < args.cols ? uint32_t{bytes[1]} << 8 : 0)};
+          sixteen_bits(args.bitmask, args.cols, row, col)};
 }
 
 __device__ __forceinline__ uint32_t positions_of(uint32_t bits) {

@@ -23,9 +23,12 @@ std::optional<Estimate> estimate(const Task& task, int setting) {
     return {};
   }
   const double packing = task.moving(2.25 * task.size());
+  // A tile goes through the whole depth, however few tokens it has.
+  const double latency =
+      std::max(packing / 2, task.running(1, 8 * static_cast<double>(pattern.cols)));
   const double product = task.multiplying(task.size() * static_cast<double>(problem.tokens));
-  const double microseconds = 2 * kLaunchMicroseconds + packing + setting +
-                              std::max(product / (hopper ? 1.45 : 1), packing / 2);
+  const double microseconds =
+      kLaunchMicroseconds + packing + setting + std::max(product / (hopper ? 1.45 : 1), latency);
   // Its workspace is the same in every setting, which spares a search among them.
   const int64_t copies =
       hopper ? hopper::Copies::of(problem_of(task)).bytes() : packed_plan(task, 0).workspace_bytes;

@@ -60,8 +60,16 @@ void linear(const Context& context, const LinearCall& given) {
     fill_rows(context, call.bias, call.y);
     return;
   }
-  const Task task = task_of(call.pattern, Product::kLinear, call.x.rows, call.x, call.y);
-  linear_launcher(call.plan.kernel)(context, task, call);
+  const int64_t tokens = given.x.rows;
+  const int64_t pass = runs_in_passes(call.plan.kernel) ? kFewTokens : tokens;
+  for (int64_t first = 0; first < tokens; first += pass) {
+    const int64_t bytes = first * size_of(call.x.dtype);
+    call.x.data = static_cast<const std::byte*>(given.x.data) + bytes * call.x.row_stride;
+    call.y.data = static_cast<std::byte*>(given.y.data) + bytes * call.y.row_stride;
+    call.x.rows = call.y.rows = smaller(tokens - first, pass);
+    const Task task = task_of(call.pattern, Product::kLinear, call.x.rows, call.x, call.y);
+    linear_launcher(call.plan.kernel)(context, task, call);
+  }
 }
 
 void sampled(const Context& context, const SampledCall& call) {

@@ -6,6 +6,15 @@
 
 namespace thinly::cuda::sparse {
 
+/// The bitmask's sixteen columns from `col`, a multiple of sixteen inside the row.
+__device__ __forceinline__ uint32_t sixteen_bits(const uint8_t* bitmask, int cols, int row,
+                                                 int col) {
+  const int row_bytes = ceil_div(cols, 8);
+  const uint8_t* bytes = bitmask + int64_t{row} * row_bytes + col / 8;
+  if (row_bytes % 2 == 0) return *reinterpret_cast<const uint16_t*>(bytes);
+  return bytes[0] | (col + 8 < cols ? uint32_t{bytes[1]} << 8 : 0);
+}
+
 /// Spare slots may hold anything, and the MMA would multiply it. `bits` are the groups' sixteen.
 __device__ __forceinline__ void clear_spare_slots(uint4& groups, uint32_t bits) {
   if (__popc(bits) == 8) return;

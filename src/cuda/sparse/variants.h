@@ -34,6 +34,13 @@ struct Task {
 };
 
 inline constexpr int kFewTokens = 32;
+
+/// These kernels take more tokens in several passes, each of kFewTokens.
+constexpr bool runs_in_passes(Kernel kernel) {
+  return kernel == Kernel::kGpuFewTwoFour || kernel == Kernel::kGpuFewBlocks;
+}
+inline constexpr int kMostPasses = 4;
+
 inline constexpr double kLaunchMicroseconds = 3;
 
 struct Estimate {

@@ -19,7 +19,7 @@ constexpr int kSlabs = 2;
 constexpr int kRows = kSlabs * kRecordSide;
 constexpr int kTokens = 128;
 constexpr int kThreads = 128;
-constexpr int kStages = 3;
+constexpr int kStages = 2;
 constexpr int kBandTiles = 16;
 constexpr int kTokenVectors = kRecordSide * 2 / kVectorBytes;
 
@@ -147,8 +147,8 @@ __global__ __launch_bounds__(kThreads, 2) void product(const __grid_constant__ A
   for (int step = 0; step < steps; ++step) {
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();
-    multiply<T, 0>(stages[step % kStages], slab, token, sums);
     start(step + kStages - 1);
+    multiply<T, 0>(stages[step % kStages], slab, token, sums);
     multiply<T, 1>(stages[step % kStages], slab, token, sums);
   }
   __syncthreads();
