@@ -26,13 +26,13 @@ THINLY_INLINE Vector<W> keep_lanes(Vector<W> vector, uint64_t bits) {
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-/// For each byte of a bitmask: in nibble i, how many of its bits below bit i are set.
+/// For each byte of a bitmask and each of its set bits: how many below it are set, and the sign.
 struct Ranks {
-  uint32_t of[256] = {};
+  alignas(32) int32_t of[256][8] = {};
   constexpr Ranks() {
     for (unsigned i = 0; i < 256 * 8; ++i) {
-      of[i / 8] |= static_cast<uint32_t>(__builtin_popcount(i / 8 & ((1U << i % 8) - 1)))
-                   << i % 8 * 4;
+      const int below = __builtin_popcount(i / 8 & ((1U << i % 8) - 1));
+      of[i / 8][i % 8] = (i / 8 >> i % 8 & 1U) != 0 ? below - 8 : 0;
     }
   }
 };
@@ -57,9 +57,9 @@ THINLY_INLINE Vector<float> spread<float>(Vector<float> packed, uint64_t bits) {
 #elif defined(__AVX2__)
 template <>
 THINLY_INLINE Vector<float> spread<float>(Vector<float> packed, uint64_t bits) {
-  constexpr Vector<uint32_t> kShifts = {0, 4, 8, 12, 16, 20, 24, 28};
-  const auto from = bit_cast<__m256i>(kRanks.of[bits & 0xFFU] >> kShifts);
-  return keep_lanes<float>(_mm256_permutevar8x32_ps(packed, from), bits);
+  const __m256i from = _mm256_load_si256(reinterpret_cast<const __m256i*>(kRanks.of[bits & 0xFFU]));
+  return _mm256_and_ps(_mm256_permutevar8x32_ps(packed, from),
+                       bit_cast<__m256>(_mm256_srai_epi32(from, 31)));
 }
 #endif
 

@@ -44,7 +44,7 @@ bool spread_row(const Pattern& pattern, int64_t row, const Bits* values, Bits* t
   if constexpr (sizeof(Bits) == sizeof(float) && kCanSpread) {
     using W = std::conditional_t<sizeof(Bits) == sizeof(float), float, void>;
     if (pattern.format != Format::kBitmask ||
-        pattern.row_offsets[row + 1] + kLanes < W >> pattern.slots) {
+        pattern.slots < pattern.row_offsets[row + 1] + kLanes<W>) {
       return false;
     }
     const Bits* from = values + pattern.row_offsets[row];
