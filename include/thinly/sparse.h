@@ -104,8 +104,9 @@ enum class Kernel : int {
   kExpand,        ///< No sparse kernel: use `expand` or `gather`, and a dense product.
   kCpuFewTokens,  ///< Reads the values in place.
   kCpuPanels,
-  kGpuRows,  ///< This and the next three are for few tokens, and read the values in place.
+  kGpuRows,  ///< This and the next four are for few tokens, and read the values in place.
   kGpuGaps,  ///< Needs the pattern's `gaps`.
+  kGpuFewBitmask,
   kGpuFewTwoFour,
   kGpuFewBlocks,
   kGpuTwoFour,  ///< Packs the values for `two_four::linear`.

@@ -121,12 +121,12 @@ def test_blocks_with_several_jobs_for_each_multiprocessor(gpu, block, rows):
     check_every_way(layer, twin.weight, mask, 4500)
 
 
-@pytest.mark.parametrize("tokens", [2, 8, 700])
+@pytest.mark.parametrize("tokens", [2, 8, 29, 700])
 def test_skewed_rows(gpu, dtype, tokens):
     density = torch.rand(600, 1) ** 8 * (torch.rand(600, 1) < 0.7)
     density[5] = 1
-    mask = torch.rand(600, 5000) < density
-    layer, twin, mask = layer_and_twin("bitmask", 600, 5000, gpu, dtype, mask)
+    mask = torch.rand(600, 5056) < density
+    layer, twin, mask = layer_and_twin("bitmask", 600, 5056, gpu, dtype, mask)
     check_every_way(layer, twin.weight, mask, tokens)
 
 
@@ -136,7 +136,7 @@ def test_few_tokens_at_a_language_models_sizes(gpu, kind, shape):
     layer, twin, mask = layer_and_twin(kind, *shape, gpu, torch.bfloat16)
     for tokens in 1, 16:
         names = check_every_way(layer, twin.weight, mask, tokens)
-        assert any(name.startswith(("gaps", "few-tokens")) for name in names)
+        assert any(name.startswith("few-tokens") for name in names)
 
 
 @pytest.mark.parametrize("narrow", NARROW, ids=str)

@@ -50,9 +50,7 @@ std::optional<Estimate> estimate_few_tokens(const Task& task, int /*setting*/) {
   // Every sixteen rows read their part of x from L2.
   const double bytes =
       2 * static_cast<double>(pattern.slots) * (1 + static_cast<double>(problem.tokens) / 32);
-  const bool copies = problem.storage[0] != Storage::kRowMajor;
-  return Estimate{sparse::kLaunchMicroseconds + task.moving(bytes),
-                  copies ? aligned_bytes(problem.tokens, pattern.cols, problem.dtype) : 0};
+  return Estimate{sparse::kLaunchMicroseconds + task.moving(bytes), task.row_major_x_bytes()};
 }
 
 std::optional<Estimate> estimate_portable(const Task& task, int /*setting*/) {

@@ -1,9 +1,8 @@
 // y = x w^T + bias for up to 32 tokens and a 16-bit block weight, read in place.
 //
 // A block takes sixteen rows. Their blocks' columns, one after another, are the depth, of which its
-// warps take steps in turn. Lane 4 g + q loads eight neighbouring columns of rows g and g + 8, and
-// the same eight of token g, straight into the operands of mma.sync: a sum does not mind their
-// order.
+// warps take steps in turn. A lane loads eight neighbouring columns at a time, straight into the
+// operands of mma.sync.
 #include "cuda/block/launchers.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -68,11 +67,7 @@ __global__ __launch_bounds__(kWarps* kWarpThreads) void few_tokens_kernel(
       const uint4 upper = spare ? uint4{} : w[part][0];
       const uint4 lower = spare ? uint4{} : w[part][1];
 #pragma unroll
-      for (int j = 0; j < kTokenTiles; ++j) {
-        const uint4 b = x[part][j];
-        ptx::mma<T>(sums.tiles[0][j], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-        ptx::mma<T>(sums.tiles[0][j], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-      }
+      for (int j = 0; j < kTokenTiles; ++j) sums.template add<T>(0, j, upper, lower, x[part][j]);
     }
   }
   sums.add_up(tokens, static_cast<int>(pattern.rows) - top, [&](int token, int row, float sum) {

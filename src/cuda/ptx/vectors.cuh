@@ -128,11 +128,17 @@ class Streaming {
 template <class T>
 __device__ __forceinline__ void copy_vector(void* to, const T* from,
                                             int present = kVectorElements<T>) {
-  const int bytes = max(0, min(present, kVectorElements<T>)) * static_cast<int>(sizeof(T));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(bytes)
-               : "memory");
+  if (present >= kVectorElements<T>) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+                 :
+                 : "r"(shared_address(to)), "l"(from)
+                 : "memory");
+  } else {
+    // The instruction can fill with zeros too, but then still reads the whole vector.
+    *static_cast<uint4*>(to) = {};
+#pragma unroll 1
+    for (int i = 0; i < present; ++i) static_cast<T*>(to)[i] = from[i];
+  }
 }
 
 __device__ __forceinline__ void commit_copies() {

@@ -35,6 +35,7 @@ constexpr double kMostDense = 1 << 28;
 
 const std::array kKernels = {&kRowsVariants,
                              &kGapsVariants,
+                             &kFewBitmaskVariants,
                              &kFewTwoFourVariants,
                              &kPackedVariants,
                              &kCsrVariants,

@@ -37,11 +37,13 @@ double step_cycles(const Task& task, const CsrShape& shape) {
   if (!shape.staged) {
     // With few blocks, each of a row's entries waits for L2.
     const bool crowded = int64_t{shape.tiles} * shape.panels >= 2 * task.target.multiprocessors;
-    return entries * (entry + lines + (task.is_linear() ? 0 : 1.3) + (crowded ? 0 : 4)) + 1000;
+    return entries * (entry + lines + (task.is_linear() ? 0 : 3) + (crowded ? 0 : 4)) + 1000;
   }
   const double rows = shape.tile_rows() * (task.is_linear() ? 8 : 10 + 2 * lines);
   const double staging = shape.chunk_cols * lines;
-  return std::max(entries * entry + rows + staging, 3 * staging) + 500;
+  // Warps with few rows differ more, and all wait for the last at each chunk.
+  const double waiting = 0.9 + 0.4 / shape.group_rows;
+  return std::max(entries * entry * waiting + rows + staging, 3 * staging) + 500;
 }
 
 int64_t blocks_of(const Task& task, const CsrShape& shape) {

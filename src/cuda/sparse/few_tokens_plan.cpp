@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kSplitChoices = 3;
 
-/// The kernel counts the vectors of its rows in 32 bits.
-constexpr int64_t kMostFewTwoFourCols = 1 << 28;
+/// The tensor-core kernels count the values of a block's rows in 32 bits.
+constexpr int64_t kMostCols = 1 << 24;
 
 double weight_bytes(const Task& task) {
   return static_cast<double>(task.pattern.slots) * task.element_bytes() + task.size() / 8;
@@ -51,7 +51,7 @@ std::optional<Estimate> estimate_gaps(const Task& task, int setting) {
   // Lanes meet in the banks of shared memory, and two long steps in a run send one to the bitmask.
   const double marked = 7 * static_cast<double>(pattern.kept) *
                         __builtin_pow(1 - density_of(pattern), 2 * Gaps::kLongestStep);
-  const double entry = 0.17 + 0.025 * column_bytes;
+  const double entry = 0.17 + 0.014 * column_bytes;
   const double entries = density_of(pattern) * static_cast<double>(pattern.cols) * shape.block_rows;
   const double bytes = static_cast<double>(pattern.kept) * (task.element_bytes() + 1);
   const double pass = std::max(task.running(1, entries * entry), task.moving(bytes)) +
@@ -60,13 +60,32 @@ std::optional<Estimate> estimate_gaps(const Task& task, int setting) {
   return Estimate{passes * (kLaunchMicroseconds + pass + 4 * std::min(marked, 1.0) + marked / 50)};
 }
 
+bool suits_tensor_cores(const Task& task, Format format) {
+  const auto& [target, pattern, problem] = task;
+  return pattern.format == format && !pattern.flipped && task.is_narrow() &&
+         problem.product == Product::kLinear && problem.tokens <= kFewTokens &&
+         pattern.cols % kWordCols == 0 && pattern.cols <= kMostCols;
+}
+
+/// As many for each block as a multiprocessor holds at once.
+int resident_warps(const Task& task, int64_t blocks, int most) {
+  const int64_t resident = ceil_div(std::max<int64_t>(blocks, 1), task.target.multiprocessors);
+  return std::max(static_cast<int>(std::bit_floor(static_cast<uint64_t>(most / resident))), 2);
+}
+
+std::optional<Estimate> estimate_few_bitmask(const Task& task, int /*setting*/) {
+  if (!suits_tensor_cores(task, Format::kBitmask)) return {};
+  const double word =
+      185 + 140 * density_of(task.pattern) + 2.9 * static_cast<double>(task.problem.tokens);
+  const double decoding = task.running(ceil_div(task.pattern.rows, FewBitmaskShape::kRows),
+                                       word * static_cast<double>(task.pattern.cols) / kWordCols);
+  return Estimate{2 * kLaunchMicroseconds + std::max(decoding, task.moving(weight_bytes(task))),
+                  task.row_major_x_bytes()};
+}
+
 std::optional<Estimate> estimate_few_two_four(const Task& task, int setting) {
+  if (!suits_tensor_cores(task, Format::kTwoFour)) return {};
   const Pattern& pattern = task.pattern;
-  if (pattern.format != Format::kTwoFour || pattern.flipped || !task.is_narrow() ||
-      task.problem.product != Product::kLinear || task.problem.tokens > kFewTokens ||
-      pattern.cols % kWordCols != 0 || pattern.cols > kMostFewTwoFourCols) {
-    return {};
-  }
   const auto shape = FewTwoFourShape::of(task, setting);
   if (shape.row_tiles * shape.token_tiles > 8) return {};
   const int64_t tokens = task.problem.tokens;
@@ -80,10 +99,8 @@ std::optional<Estimate> estimate_few_two_four(const Task& task, int setting) {
   const double tokens_read =
       task.moving(static_cast<double>(blocks / shape.splits * pattern.cols * tokens) / 10);
   const int64_t partial = shape.splits > 1 ? shape.splits * tokens * pattern.rows : 0;
-  const bool copies = task.problem.storage[0] != Storage::kRowMajor;
   return Estimate{kLaunchMicroseconds + streaming + tokens_read + (shape.splits > 1 ? 1.5 : 0),
-                  array_bytes(partial, sizeof(float)) +
-                      (copies ? aligned_bytes(tokens, pattern.cols, task.problem.dtype) : 0)};
+                  array_bytes(partial, sizeof(float)) + task.row_major_x_bytes()};
 }
 
 }  // namespace
@@ -108,15 +125,18 @@ GapsShape GapsShape::of(const Task& task, int setting) {
           static_cast<int>(round_up(pattern.cols, 4)) * std::max(4, tokens * task.element_bytes())};
 }
 
+int FewBitmaskShape::warps(const Task& task) {
+  const int fitting = shared_bytes_of(task.target.backend) / kWarpBytes;
+  return resident_warps(task, ceil_div(task.pattern.rows, kRows), std::min(kMostWarps, fitting));
+}
+
 FewTwoFourShape FewTwoFourShape::of(const Task& task, int setting) {
   const int row_tiles = setting < kSplitChoices ? 2 : 4;
   const int splits = 1 << setting % kSplitChoices;
-  const int64_t blocks = std::max<int64_t>(ceil_div(task.pattern.rows, 16 * row_tiles) * splits, 1);
-  // As many warps as the card holds at once.
-  const auto warps = std::bit_floor(
-      static_cast<uint64_t>(kMostWarps / ceil_div(blocks, task.target.multiprocessors)));
+  const int64_t blocks = ceil_div(task.pattern.rows, 16 * row_tiles) * splits;
   const auto token_tiles = std::bit_ceil(static_cast<uint64_t>(ceil_div(task.problem.tokens, 8)));
-  return {row_tiles, static_cast<int>(token_tiles), splits, std::max(static_cast<int>(warps), 2)};
+  return {row_tiles, static_cast<int>(token_tiles), splits,
+          resident_warps(task, blocks, kMostWarps)};
 }
 
 const Variants kRowsVariants = {Kernel::kGpuRows, 1, estimate_rows,
@@ -125,6 +145,10 @@ const Variants kRowsVariants = {Kernel::kGpuRows, 1, estimate_rows,
 const Variants kGapsVariants = {Kernel::kGpuGaps, 4, estimate_gaps, [](const Target&, int setting) {
                                   return "gaps by " + std::to_string(1 << setting);
                                 }};
+
+const Variants kFewBitmaskVariants = {
+    Kernel::kGpuFewBitmask, 1, estimate_few_bitmask,
+    [](const Target&, int) { return std::string("few-tokens bitmask"); }};
 
 const Variants kFewTwoFourVariants = {
     Kernel::kGpuFewTwoFour, 2 * kSplitChoices, estimate_few_two_four,

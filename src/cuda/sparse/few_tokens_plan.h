@@ -27,6 +27,14 @@ struct GapsShape {
   static GapsShape of(const Task& task, int setting);
 };
 
+struct FewBitmaskShape {
+  static constexpr int kRows = 32;
+  static constexpr int kMostWarps = 16;
+  static constexpr int kWarpBytes = 2 * kRows * 2 * (kWordCols + 8);
+
+  static int warps(const Task& task);
+};
+
 struct FewTwoFourShape {
   static constexpr int kMostWarps = 16;
 
@@ -40,6 +48,7 @@ struct FewTwoFourShape {
 
 extern const Variants kRowsVariants;
 extern const Variants kGapsVariants;
+extern const Variants kFewBitmaskVariants;
 extern const Variants kFewTwoFourVariants;
 
 }  // namespace thinly::cuda::sparse

@@ -17,6 +17,7 @@ void gather(const Context& context, const Pattern& pattern, const MatrixView& de
 // The kernels get patterns that keep something, and calls with tokens. An absent bias has no size.
 void rows_linear(const Context& context, const Task& task, const LinearCall& call);
 void gaps_linear(const Context& context, const Task& task, const LinearCall& call);
+void few_bitmask_linear(const Context& context, const Task& task, const LinearCall& call);
 void few_two_four_linear(const Context& context, const Task& task, const LinearCall& call);
 void csr_linear(const Context& context, const Task& task, const LinearCall& call);
 void csr_sampled(const Context& context, const Task& task, const SampledCall& call);

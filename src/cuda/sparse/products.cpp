@@ -34,6 +34,8 @@ auto linear_launcher(Kernel kernel) {
       return rows_linear;
     case Kernel::kGpuGaps:
       return gaps_linear;
+    case Kernel::kGpuFewBitmask:
+      return few_bitmask_linear;
     case Kernel::kGpuFewTwoFour:
       return few_two_four_linear;
     case Kernel::kGpuTwoFour:

@@ -25,6 +25,13 @@ struct Task {
     return static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);
   }
 
+  /// The workspace of a kernel that needs x row-major.
+  int64_t row_major_x_bytes() const {
+    return problem.storage[0] == Storage::kRowMajor
+               ? 0
+               : aligned_bytes(problem.tokens, pattern.cols, problem.dtype);
+  }
+
   /// Microseconds for work that the whole card shares, at an H100's or an A100's rates.
   double moving(double bytes) const;
   double multiplying(double products) const;
@@ -37,7 +44,8 @@ inline constexpr int kFewTokens = 32;
 
 /// These kernels take more tokens in several passes, each of kFewTokens.
 constexpr bool runs_in_passes(Kernel kernel) {
-  return kernel == Kernel::kGpuFewTwoFour || kernel == Kernel::kGpuFewBlocks;
+  return kernel == Kernel::kGpuFewBitmask || kernel == Kernel::kGpuFewTwoFour ||
+         kernel == Kernel::kGpuFewBlocks;
 }
 inline constexpr int kMostPasses = 4;
 

@@ -1,7 +1,7 @@
 // The end of the tensor-core kernels for few tokens, whose warps split the depth.
 #pragma once
 
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace thinly::cuda::sparse {
 
@@ -12,6 +12,15 @@ struct WarpSums {
   using Part = float[8 * kTokenTiles][kRows + 4];
 
   float tiles[kRowTiles][kTokenTiles][4];
+
+  /// Lane 4 g + q gives the same eight columns of rows g and g + 8 and of token g. A sum does not
+  /// mind the order of its terms, so they go into the operands of mma.sync as they are.
+  template <class T>
+  __device__ __forceinline__ void add(int row_tile, int token_tile, uint4 upper, uint4 lower,
+                                      uint4 x) {
+    ptx::mma<T>(tiles[row_tile][token_tile], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+    ptx::mma<T>(tiles[row_tile][token_tile], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+  }
 
   /// Adds up the block's warps in a fixed order, through a Part of shared memory for each and one
   /// barrier. Calls `finish(token, row, sum)` for the first `tokens` and `rows`.
