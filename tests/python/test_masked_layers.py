@@ -33,7 +33,7 @@ def check(layer, mask, x, call=None):
         return (F.linear(x, weight, bias) * mask).view(grad.shape)
 
     tensors = [x.requires_grad_(), layer.weight, layer.bias]
-    grad = torch.randn(*x.shape[:-1], 90).to(x)
+    grad = torch.randn(*x.shape[:-1], layer.out_features).to(x)
     ours = results(lambda x, *_: (layer if call is None else call)(x), tensors, grad)
     theirs = results(exact, [t.double() for t in tensors], grad.double())
     sizes = results(exact, [t.double().abs() for t in tensors], grad.double().abs())
@@ -50,6 +50,20 @@ def test_output_and_gradients(backend, dtype, cls, kind):
     layer, mask = make(cls, kind, device=backend, dtype=dtype)
     for lead in (), (0,), (2, 1):
         check(layer, mask, torch.randn(*lead, 70, 100).to(backend, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("kind", ["block", "csr"])
+def test_a_gpu_skips_the_masked_work_of_large_layers(dtype, cls, kind):
+    mask = random_mask(kind, 4096, 4096, (128, 64)).cuda()
+    mask[:, 2048:] = False
+    layer = cls.from_dense(nn.Linear(4096, 4096, device="cuda", dtype=dtype), mask)
+    x = torch.randn(2, 4096, 4096, device="cuda", dtype=dtype)
+    assert not layer._batch_is_dense(x)
+    if kind == "block" or dtype is torch.float32:
+        assert thinly.report(layer).layers[0].reason is None
+    check(layer, mask, x)
 
 
 @pytest.mark.parametrize("cls", CLASSES)

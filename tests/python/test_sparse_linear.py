@@ -92,6 +92,18 @@ def test_an_empty_input_of_the_wrong_width_is_refused_when_expanding(device, mon
         layer(torch.zeros(0, 35, device=device))
 
 
+@pytest.mark.parametrize("kind", ["SparseLinear", "SemiSparseLinear", "SparseInputLinear"])
+def test_a_weight_mapped_from_a_file_at_any_byte(kind):
+    linear, x = nn.Linear(16, 16), torch.randn(16, 16)
+    mask = thinly.Transposable()(linear.weight)
+    for parameter in linear.parameters():
+        mapped = torch.frombuffer(bytearray(parameter.nbytes + 1), dtype=torch.float32, offset=1)
+        parameter.data = mapped.view_as(parameter).copy_(parameter.data)
+    layer = getattr(thinly, kind).from_dense(linear, *([] if "Semi" in kind else [mask]))
+    a, b = (x * mask, linear.weight) if "Input" in kind else (x, linear.weight * mask)
+    assert_product(layer(x), a, b.t(), linear.bias)
+
+
 def test_the_format_is_found_from_the_mask():
     def found(mask):
         layer = SparseLinear.from_dense(nn.Linear(*mask.shape[::-1]), mask)

@@ -47,6 +47,7 @@ class TorchCsr:
 def torch_csr(dense: Tensor) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
         wide = dense.contiguous().to_sparse_csr()
         offsets, columns = wide.crow_indices().int(), wide.col_indices().int()
         return torch.sparse_csr_tensor(

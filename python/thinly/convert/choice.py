@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from thinly.convert.alignment import aligned
+from thinly.layers._alignment import aligned
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.layers.sparse_linear import weight_and_mask
 from thinly.ops import _planned

@@ -9,12 +9,12 @@ from torch.nn.utils import parametrize
 
 from thinly.calibration.method import Calibrated
 from thinly.calibration.walk import calibrate
-from thinly.convert.alignment import align_parameters
 from thinly.convert.choice import Choice, weight_and_kept
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
+from thinly.layers._alignment import align_parameters
 from thinly.layers._distributed import ddp_around
 from thinly.layers.base import Layer
 from thinly.layers.semi_sparse import SemiSparseWeight

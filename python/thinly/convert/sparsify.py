@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from thinly.convert.alignment import align_parameters
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
+from thinly.layers._alignment import align_parameters
 from thinly.layers.base import Layer
 from thinly.layers.semi_sparse import SemiSparseWeight, make_semi_sparse
 from thinly.ops._two_four_native import plans

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from thinly._library import DTYPES
+from thinly.layers._alignment import align_parameters
 from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops._two_four_native import ALGORITHMS, plans
@@ -90,6 +91,7 @@ class LinearWithRecipe(WithRecipe, nn.Linear):  # type: ignore[misc]
             )
         layer = cls(linear.in_features, linear.out_features, False, "meta", recipe=recipe)
         layer.weight, layer.bias = linear.weight, linear.bias
+        align_parameters(layer)
         return layer.train(linear.training)
 
     def extra_repr(self) -> str:

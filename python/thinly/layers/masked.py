@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from thinly._checks import check_matrix
 from thinly._library import restored
 from thinly.layers import _classes, _distributed
+from thinly.layers._alignment import align_parameters
 from thinly.layers._modes import compute_dtype, needs_torch_operations
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer, SharedWeights, dense_linear
@@ -38,6 +39,7 @@ class _MaskedTokens(Patterned):
         self.out_features, self.in_features = weight.shape
         self.register_parameter("weight", weight)
         self.register_parameter("bias", bias)
+        align_parameters(self)
         mask = _pattern.as_mask(who, mask, (None, self._width()), f"(tokens, {self._side})")
         pattern = _pattern.from_mask(who, mask)
         pattern = pattern if pattern.kind == BLOCK else _pattern.indexed(mask)
@@ -144,7 +146,12 @@ class SparseInputLinear(_MaskedTokens):
 
     def _sparse(self, pattern: Pattern, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = linear(pattern, gather(pattern, x), weight, column_major=True)
-        return y if bias is None else y.add_(bias)
+        if bias is None:
+            return y
+        if not y.is_cuda or y.element_size() != 2 or torch.compiler.is_compiling():
+            return y.add_(bias)
+        # As a thin product, the bias and its gradient take half the time of torch's broadcast.
+        return y.addmm_(y.new_ones(len(y), 8), F.pad(bias[None], (0, 0, 0, 7)))
 
 
 class SparseOutputLinear(_MaskedTokens):

@@ -12,6 +12,7 @@ from torch.nn.utils import prune as torch_prune
 from thinly._checks import check_matrix, check_numbers, check_same_device, check_tensor
 from thinly._library import restored
 from thinly.layers import _classes, _distributed, _reorder
+from thinly.layers._alignment import aligned
 from thinly.layers._modes import as_computed
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import SharedWeights, conv1d_class, dense_linear
@@ -76,7 +77,7 @@ class SparseLinear(Patterned):
             shape = (linear.out_features, linear.in_features)
             kept = _pattern.as_mask(who, mask, shape, "(out, in)").to(weight.device)
         pattern = _pattern.from_mask(who, weight != 0 if kept is None else kept, format)
-        layer = cls._holding(pattern, _planned.gather(pattern, weight), linear.bias)
+        layer = cls._holding(pattern, _planned.gather(pattern, aligned(weight)), linear.bias)
         layer.values.requires_grad_(requires_grad)
         return layer.train(linear.training)
 
