@@ -6,7 +6,6 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <utility>
 
 namespace thinly::adapter {
 namespace {
@@ -24,13 +23,11 @@ Way find(const Key& key) {
   return found == ways.end() ? kPlanned : found->second;
 }
 
-/// Returns the way that it replaces.
-int64_t prefer(int64_t device, int64_t dtype, int64_t tokens, int64_t out_features,
-               int64_t in_features, int64_t way) {
+void prefer(int64_t device, int64_t dtype, int64_t tokens, int64_t out_features,
+            int64_t in_features, int64_t way) {
   const std::lock_guard lock(mutex);
   any = true;
-  const Key key = {device, dtype, tokens, out_features, in_features};
-  return std::exchange(ways.try_emplace(key, kPlanned).first->second, way);
+  ways[{device, dtype, tokens, out_features, in_features}] = way;
 }
 
 void forget() {
@@ -50,7 +47,7 @@ Way tuned_way(const Matrix& x, int64_t out_features) {
 STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def(
       "semi_sparse_prefer(int device, int dtype, int tokens, int out_features, int in_features, "
-      "int way) -> int");
+      "int way) -> ()");
   m.def("semi_sparse_forget() -> ()");
 }
 

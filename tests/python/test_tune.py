@@ -63,6 +63,7 @@ def test_a_semi_sparse_layer_is_tuned_too(backend, clock, expand):
         assert dense_products == (2 if expand < 1 and tokens is x else 0)
         assert_product(y, tokens, masked.t())
         assert_product(of_x, y, masked)
+    assert (thinly.report(layer.half()).layers[0].kernel) != "expand"
 
 
 def test_a_model_is_left_as_it_was(device):

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from thinly._library import DTYPES
+from thinly._library import DTYPES, device_index
 from thinly.layers._alignment import align_parameters
 from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
-from thinly.ops._two_four_native import ALGORITHMS, plans
+from thinly.ops._two_four_native import ALGORITHMS, plans, tuned_to_expand
 from thinly.recipe import Recipe, resolve_recipe
 from thinly.recipes._harness import Settings
 from thinly.recipes._steps import fp8_obstacle
@@ -28,7 +28,8 @@ class WithRecipe(Layer):
     # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
     _is_fsdp_managed_module = False
 
-    _tuned_to_expand = False
+    # The tokens that `tune` has seen.
+    _reported_rows = 0
 
     def _settings(self, arrangement: int, dtype: torch.dtype, activation: int = 0) -> Settings:
         recipe = self.recipe
@@ -54,7 +55,13 @@ class WithRecipe(Layer):
         device, dtype = self.weight.device, compute_dtype(self.weight)
         if self.weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
-        if self._tuned_to_expand:
+        shape = (self._reported_rows, self.out_features, self.in_features)
+        tunable = not self.recipe.fp8 and self.recipe.weight_grad == "dense"
+        if (
+            tunable
+            and tuned_to_expand
+            and (device_index(device), DTYPES.index(dtype), *shape) in tuned_to_expand
+        ):
             return replace(record, kernel="expand", reason=TUNED_TO_EXPAND)
         emulated = self.recipe.fp8 and fp8_obstacle(device, dtype)
         plan = plans(device, torch.float32 if emulated else dtype)

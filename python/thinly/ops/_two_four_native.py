@@ -18,6 +18,9 @@ unpack = operator("two_four_unpack")
 linear = operator("two_four_linear")
 _plans = operator("two_four_plans")
 
+# The products that `tune` has made expand: the device's index, the dtype, tokens, out and in.
+tuned_to_expand: set[tuple[int, ...]] = set()
+
 _RECORD_SIDE = 64
 _RECORD_VALUES = 2048
 _RECORD_METADATA_BYTES = 512

@@ -14,9 +14,14 @@ from thinly.tuning.reference import check, spread_over
 _forward = operator("semi_sparse_forward")
 _backward = operator("semi_sparse_backward")
 _prefer = operator("semi_sparse_prefer")
-forget = operator("semi_sparse_forget")
+_forget = operator("semi_sparse_forget")
 
 _PLANNED, _EXPANDED = -1, -2
+
+
+def forget() -> None:
+    _forget()
+    native.tuned_to_expand.clear()
 
 
 def choose(
@@ -26,13 +31,13 @@ def choose(
     dtype: torch.dtype,
     tokens: int,
     transposed: bool,
-) -> bool:
-    """Makes the fastest way the plan, in the whole process. Returns whether it expands."""
+) -> None:
+    """Makes the fastest way the plan, in the whole process."""
     stored = layer._oriented(layer.weight.detach())
     shape = (tokens, *(stored.shape[::-1] if transposed else stored.shape))
     names = native.plans(timer.device, dtype, shape).sparse  # type: ignore[arg-type]
     if not names or 0 in shape or layer.recipe.fp8 or layer.recipe.weight_grad != "dense":
-        return False
+        return
     ways = {name: way for way, name in enumerate(names)} | {"expand": _EXPANDED}
     key = (device_index(timer.device), DTYPES.index(dtype), *shape)
 
@@ -58,6 +63,8 @@ def choose(
         times = cache.times(timer.device, ("2:4", names[0], shape, dtype), set(ways), measure)
     finally:
         _prefer(*key, _PLANNED)
+        native.tuned_to_expand.discard(key)
     best = min(ways, key=times.__getitem__)
     _prefer(*key, ways[best])
-    return best == "expand"
+    if best == "expand":
+        native.tuned_to_expand.add(key)

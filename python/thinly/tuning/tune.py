@@ -125,10 +125,9 @@ def _choose_kernels(timer: Timer, cache: Cache, layer: Layer, call: _Call, backw
         for product in list(layer._products)[: None if backward else 1]:
             products.choose(timer, cache, layer._pattern(), product, call.computed, tokens)
     elif isinstance(layer, SemiSparseWeight):
-        if backward:
-            semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed=True)
-        expands = semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed=False)
-        layer._tuned_to_expand = expands
+        layer._reported_rows = rows
+        for transposed in (False, True)[: None if backward else 1]:
+            semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed)
 
 
 def _time_beside_dense(timer: Timer, layer: Any, call: _Call, backward: bool) -> Times:

@@ -42,7 +42,7 @@ double step_cycles(const Task& task, const CsrShape& shape) {
   const double rows = shape.tile_rows() * (task.is_linear() ? 8 : 10 + 2 * lines);
   const double staging = shape.chunk_cols * lines;
   // Warps with few rows differ more, and all wait for the last at each chunk.
-  const double waiting = 0.9 + 0.4 / shape.group_rows;
+  const double waiting = task.is_linear() ? 0.9 + 0.4 / shape.group_rows : 1;
   return std::max(entries * entry * waiting + rows + staging, 3 * staging) + 500;
 }
 
