@@ -37,8 +37,8 @@ struct Bits {
 };
 
 Pattern sized(Format format, int64_t rows, int64_t cols, double density, int64_t block = 1) {
-  const auto kept =
-      static_cast<int64_t>(density * static_cast<double>(rows / block * (cols / block)));
+  const int64_t places = rows / block * (cols / block);
+  const auto kept = static_cast<int64_t>(density * static_cast<double>(places));
   return {format, rows, cols, kept, kept * block * block, block, block};
 }
 

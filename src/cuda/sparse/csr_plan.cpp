@@ -73,9 +73,9 @@ std::optional<Estimate> estimate(const Task& task, int setting) {
   if (!fits || (shape.staged && bounds > 4 * pattern.kept + (1 << 20))) return {};
 
   const auto copy_unless = [&](size_t operand, Storage wanted, int64_t features) {
-    return problem.storage.at(operand) == wanted
+    return task.problem.storage.at(operand) == wanted
                ? 0
-               : aligned_bytes(features, problem.tokens, problem.dtype);
+               : aligned_bytes(features, task.problem.tokens, task.problem.dtype);
   };
   int64_t bytes = array_bytes(bounds, sizeof(int32_t)) +
                   array_bytes(int64_t{shape.tiles} * shape.tile_rows(), sizeof(uint16_t));

@@ -97,7 +97,7 @@ std::optional<Estimate> estimate_few_two_four(const Task& task, int setting) {
       std::max(task.moving(weight_bytes(task)) * (shape.token_tiles == 4 ? 1.2 : 1),
                task.running(blocks, block_bytes / 20));
   const double tokens_read =
-      task.moving(static_cast<double>(blocks / shape.splits * pattern.cols * tokens) / 10);
+      task.moving(static_cast<double>(blocks * pattern.cols * tokens) / shape.splits / 10);
   const int64_t partial = shape.splits > 1 ? shape.splits * tokens * pattern.rows : 0;
   return Estimate{kLaunchMicroseconds + streaming + tokens_read + (shape.splits > 1 ? 1.5 : 0),
                   array_bytes(partial, sizeof(float)) + task.row_major_x_bytes()};

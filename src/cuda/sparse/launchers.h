@@ -7,7 +7,7 @@
 
 namespace thinly::cuda::sparse {
 
-void linear(const Context& context, const LinearCall& call);
+void linear(const Context& context, const LinearCall& given);
 void sampled(const Context& context, const SampledCall& call);
 void expand(const Context& context, const Pattern& pattern, const VectorView& values,
             const MutableMatrixView& dense);
