@@ -14,9 +14,10 @@ SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 demo: .venv/installed
 	$(BIN)/thinly demo
 
+# The workers share cores, so their idle threads must not spin.
 test: .venv/installed cpp-example
 	ctest --test-dir $(BUILD) --output-on-failure
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
 # Built as a user would build it, against an installed copy of the core.
 cpp-example: .venv/installed

@@ -1,5 +1,4 @@
-// The gaps of a kBitmask pattern: a byte for each entry, from which columns follow with one
-// addition.
+// The gaps of a kBitmask pattern: a byte for each entry, which leads to its column.
 //
 // A record of 16 bytes serves one row's part of an aligned run of sixteen values. It has the column
 // of the first entry, and for each later value the step to its column. Values of other rows have

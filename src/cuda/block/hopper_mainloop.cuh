@@ -105,8 +105,7 @@ struct Mainloop {
     ptx::wait_for_previous_kernel();
   }
 
-  /// The producer warp's part of a step. Calls `load(lines' tile, rows' tile, barrier)` in all
-  /// lanes.
+  /// The producer warp's part of a step. All its lanes call `load(lines, rows, barrier)`.
   template <class Load>
   __device__ __forceinline__ void fill(Position& position, const Load& load) const {
     if (threadIdx.x % kWarpThreads == 0) ring.claim(position, kSlotBytes);

@@ -5,8 +5,7 @@
 
 namespace thinly::cuda {
 
-/// A bias is kept as raw bits from load to use, so that nothing waits for it while MMAs could
-/// issue.
+/// A bias stays as raw bits from load to use, so that no MMA waits for it.
 __device__ __forceinline__ uint32_t raw_bias(const VectorView& bias, int feature) {
   return bias.dtype == DType::kFloat32 ? static_cast<const uint32_t*>(bias.data)[feature]
                                        : static_cast<const uint16_t*>(bias.data)[feature];

@@ -2,8 +2,7 @@
 //
 // A block takes one tile and one panel, and goes through the chunks with its sums in registers. A
 // group loads eight entries of a row at once, and passes them round its lanes. There is one barrier
-// for each chunk, and two around a row-major result's way through shared memory, which undoes the
-// sorting.
+// for each chunk, and two around a row-major result's way through shared memory.
 #include "cuda/dense/operands.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sparse/csr_parts.cuh"

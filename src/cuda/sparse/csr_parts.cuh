@@ -106,8 +106,7 @@ struct PanelSource {
 };
 
 /// A block's view of it. If it is staged, one part is in use while the next loads into the other
-/// half of shared memory: by the TMA where there is one, since threads that copy hold up the
-/// others' loads.
+/// half of shared memory, by the TMA where there is one.
 template <class T, int kLaneTokens, bool kStaged>
 class Panels {
  public:

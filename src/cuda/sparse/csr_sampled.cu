@@ -117,8 +117,7 @@ __global__ __launch_bounds__(CsrShape::kThreads,
         const float sum = sum_across_group(parts);
         if (active) sums[first + done] = before + sum;
       };
-      // A loop that loads ahead would also wait for the next segment's loads, so short ones skip
-      // it.
+      // Short segments skip the loop, whose loading ahead would wait for the next one's too.
       if (longest <= kGroupLanes) {
         add_eight(0, col);
         continue;
