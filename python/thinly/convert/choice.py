@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from thinly.layers._alignment import aligned
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.layers.sparse_linear import weight_and_mask
 from thinly.ops import _planned
@@ -14,7 +13,7 @@ from thinly.ops._pattern import Pattern
 def weight_and_kept(who: str, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     """The (out, in) weight, and the mask of what is left if some of it is pruned for good."""
     weight, kept, _ = weight_and_mask(who, layer)
-    return aligned(weight), None if isinstance(layer, SemiSparseWeight) else kept
+    return weight, None if isinstance(layer, SemiSparseWeight) else kept
 
 
 @dataclass(frozen=True)
@@ -26,5 +25,5 @@ class Choice:
 
     def values_of(self, weight: Tensor) -> Tensor:
         if self.values is None:
-            return _planned.gather(self.pattern, aligned(weight))
+            return _planned.gather(self.pattern, weight)
         return self.values.to(weight.device)

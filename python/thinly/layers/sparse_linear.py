@@ -77,7 +77,7 @@ class SparseLinear(Patterned):
             shape = (linear.out_features, linear.in_features)
             kept = _pattern.as_mask(who, mask, shape, "(out, in)").to(weight.device)
         pattern = _pattern.from_mask(who, weight != 0 if kept is None else kept, format)
-        layer = cls._holding(pattern, _planned.gather(pattern, aligned(weight)), linear.bias)
+        layer = cls._holding(pattern, _planned.gather(pattern, weight), linear.bias)
         layer.values.requires_grad_(requires_grad)
         return layer.train(linear.training)
 
@@ -305,7 +305,7 @@ def weight_and_mask(who: str, module: Any) -> tuple[Tensor, Tensor | None, bool]
         raise ValueError(f"{who}: the weight is on the meta device; load it first")
     if isinstance(module, SparseLinear):
         return module._dense_weight(), module.mask(), stored.requires_grad
-    weight, mask = _distributed.whole(stored), None
+    weight, mask = aligned(_distributed.whole(stored)), None
     check_matrix(who, "the weight", weight)
     if is_pruned_by_torch(module):
         weight, mask = weight * module.weight_mask, module.weight_mask != 0
