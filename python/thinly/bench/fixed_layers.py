@@ -1,4 +1,4 @@
-"""Checking and timing layers with a fixed pattern beside dense ones, on a GPU."""
+"""Checking and timing layers with a fixed pattern beside dense ones."""
 
 import contextlib
 import copy

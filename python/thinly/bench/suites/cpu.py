@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_product
 from thinly.bench.csr_peer import TorchCsr
+from thinly.bench.fixed_layers import Rule, layers
 from thinly.bench.passes import Passes
 from thinly.bench.timer import Timer, Variant
 from thinly.convert.reporting import report
@@ -21,8 +22,6 @@ TOKENS = 512
 SHAPES = [(3072, 768), (768, 3072)]
 ONE_TOKEN_SHAPE = (4096, 4096)
 CSR = "torch CSR"
-
-Rule = Callable[[Tensor], Tensor]
 
 # Forward and backward: the name, the rule, the baseline, the floor and the target.
 _TRAINING: list[tuple[str, Rule, str, float, float]] = [
@@ -69,11 +68,7 @@ def run(timer: Timer, dlmc: Sequence[tuple[str, Csr]] = ()) -> Iterator[Case]:
 
 
 def _layers(shape: tuple[int, ...], rule: Rule) -> tuple[nn.Linear, SparseLinear]:
-    """A dense layer with the masked weight, and the sparse one."""
-    dense = nn.Linear(shape[1], shape[0])
-    dense.weight.data.normal_()
-    dense.weight.data *= rule(dense.weight.data)
-    return dense, SparseLinear.from_dense(dense)
+    return layers(torch.empty(0), (shape[0], shape[1]), rule, bias=True)
 
 
 def _fastest(timer: Timer, variant: Callable[[bool], Variant]) -> Variant:
@@ -163,9 +158,9 @@ def _scaling(timer: Timer) -> Iterator[Case]:
 
         return variant
 
-    layers = {"dense": dense, SUBJECT: sparse}
+    sides = {"dense": dense, SUBJECT: sparse}
     try:
-        times = timer.measure({f"{n} {c}": on(c, m) for n, m in layers.items() for c in (1, 2)})
+        times = timer.measure({f"{n} {c}": on(c, m) for n, m in sides.items() for c in (1, 2)})
     finally:
         torch.set_num_threads(threads)
     gain = times["dense 1"] / times["dense 2"]
