@@ -17,7 +17,7 @@ from thinly.demo import show, text, training
 
 @pytest.fixture
 def command(command, monkeypatch):
-    monkeypatch.setattr(cli, "Timer", lambda device: Timer(device, 0.001, 1))
+    monkeypatch.setattr(cli.benchmarking, "Timer", lambda device: Timer(device, 0.001, 1))
     monkeypatch.setitem(training.SIZES, "cuda", training.SIZES["cpu"])
     return command
 

@@ -18,7 +18,7 @@ def bench(*arguments):
 
 
 def test_the_suite_checks_and_times_every_case(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "Timer", lambda device: Timer(device, 1e-6, 1))
+    monkeypatch.setattr(cli.benchmarking, "Timer", lambda device: Timer(device, 1e-6, 1))
     monkeypatch.setattr(cpu, "TOKENS", 40)
     monkeypatch.setattr(cpu, "SHAPES", [(128, 256)])
     monkeypatch.setattr(cpu, "ONE_TOKEN_SHAPE", (64, 64))

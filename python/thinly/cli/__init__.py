@@ -2,132 +2,25 @@
 
 import sys
 import warnings
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import typer
-from rich.console import Console
 
-from thinly.bench import output, shape
-from thinly.bench.cases import BenchmarkError, Case, Suite
-from thinly.bench.csr_peer import read_dlmc
-from thinly.bench.suites import SUITES, cpu, csr
-from thinly.bench.timer import Timer
-from thinly.cli import densifying, evaluation, inspection, pruning
-from thinly.cli.options import DTYPES, DeviceOption, Precision, chosen_device, new_console
-
-_READ_DLMC = {"cpu": cpu.run, "csr": csr.run}
+from thinly.bench.cases import BenchmarkError
+from thinly.cli import benchmarking, demonstration, densifying, evaluation, inspection, pruning
 
 app = typer.Typer(
     help="Sparse linear layers that are faster than dense.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
 app.command("prune")(pruning.prune)
 app.command("eval")(evaluation.evaluate)
 app.command("inspect")(inspection.inspect)
 app.command("densify")(densifying.densify)
-
-
-@app.command()
-def demo(
-    data: Annotated[
-        Path | None, typer.Option(help="A text file. By default, Python's standard library.")
-    ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Training steps for each run.")] = None,
-    plot: Annotated[Path, typer.Option(help="Where the plot goes.")] = Path("thinly-demo.png"),
-    device: DeviceOption = None,
-) -> None:
-    """Train a small transformer dense and 2:4 from the same seed, and compare them."""
-    # matplotlib takes a while to import, and only this command needs it.
-    from thinly.demo import show, text, training
-
-    if not plot.parent.is_dir() or plot.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot is {plot}; name a .png, .svg or .pdf in a folder that exists")
-    where = chosen_device(device)
-    size = training.SIZES[where.type]
-    content = text.standard_library() if data is None else text.read_file(data)
-    show.show(new_console(), where, replace(size, steps=steps or size.steps), content, plot)
-
-
-@app.command()
-def bench(
-    suites: Annotated[
-        list[str] | None, typer.Argument(help="Suites to run, or `all`. With none, lists them.")
-    ] = None,
-    layer: Annotated[
-        str | None,
-        typer.Option("--shape", metavar="TOKENS,OUT,IN", help="Will 2:4 pay for this layer?"),
-    ] = None,
-    dtype: Annotated[
-        Precision | None, typer.Option(help="For --shape. By default bf16, or fp32 on the CPU.")
-    ] = None,
-    json: Annotated[
-        Path, typer.Option(help="The results file. Other suites' results in it are kept.")
-    ] = Path("thinly-bench.json"),
-    data: Annotated[
-        Path | None, typer.Option(help="For the cpu and csr suites: a folder of DLMC patterns.")
-    ] = None,
-    device: DeviceOption = None,
-) -> None:
-    """Check thinly's results, and time it beside its peers."""
-    console, where = new_console(), chosen_device(device)
-    chosen = _named_suites(suites or [], where)
-    if data is not None:
-        readers = {name: run for name, run in _READ_DLMC.items() if name in chosen}
-        if not readers:
-            raise ValueError(
-                "only the cpu and csr suites read --data; run `thinly bench cpu --data FOLDER`"
-            )
-        patterns = read_dlmc(data)
-        for name, run in readers.items():
-            chosen[name] = replace(chosen[name], run=partial(run, dlmc=patterns))
-    if layer is not None:
-        sizes = shape.parse_shape(layer)
-        precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"
-        chosen["shape"] = Suite(
-            "{} tokens through a {} x {} layer in ".format(*sizes) + precision,
-            lambda timer: shape.run(timer, sizes, DTYPES[precision]),
-            where.type,
-        )
-    if not chosen:
-        for name, suite in SUITES.items():
-            console.print(f"{name:12} {suite.summary}")
-        console.print("\nRun `thinly bench SUITE...`, or `thinly bench --shape TOKENS,OUT,IN`.")
-        return
-    output.read_results(json)
-    for name, suite in chosen.items():
-        cases = _run_suite(console, name, suite, json)
-        if name == "shape":
-            console.print(shape.verdict(cases))
-    console.print(f"The results are in {json}.")
-
-
-def _named_suites(names: list[str], device: torch.device) -> dict[str, Suite]:
-    runnable = {n: s for n, s in SUITES.items() if s.device == "cpu" or device.type == "cuda"}
-    for name in names:
-        if name != "all" and name not in SUITES:
-            raise ValueError(f"there is no suite {name!r}; use one of {', '.join(SUITES)}, or all")
-        if name not in runnable and name != "all":
-            raise ValueError(
-                f"`bench {name}` needs a CUDA GPU; on the CPU, use `bench cpu` or --shape"
-            )
-    return runnable if "all" in names else {name: SUITES[name] for name in names}
-
-
-def _run_suite(console: Console, name: str, suite: Suite, results: Path) -> list[Case]:
-    device = torch.device(suite.device)
-    torch.manual_seed(0)
-    with console.status(f"Running {name}"):
-        cases = list(suite.run(Timer(device)))
-    console.print(output.table(f"{suite.summary}, on {output.device_name(device)}", cases), "")
-    output.write_results(results, name, device, cases)
-    return cases
+app.command("demo")(demonstration.demo)
+app.command("bench")(benchmarking.bench)
 
 
 def _one_line(message: object) -> str:
