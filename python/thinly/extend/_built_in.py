@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thinly._checks import check_matrix, check_numbers, check_same_device
+from thinly._modes import compute_dtype
 from thinly.extend import registry
 from thinly.extend.conversion import FROM_MASK, MASK_OF
 from thinly.extend.formats import (
@@ -17,7 +18,6 @@ from thinly.extend.formats import (
 )
 from thinly.extend.sparsifiers import SameFormatSparsifier
 from thinly.extend.wrapper import SparseTensorWrapper
-from thinly.layers._modes import compute_dtype
 from thinly.ops import _bitmask, _differentiable, _pattern, two_four
 from thinly.ops._pattern import Pattern
 from thinly.ops.csr import Csr

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from thinly._modes import compute_dtype
 from thinly.layers import _distributed
-from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops import _derived, _planned
 from thinly.ops._pattern import BITMASK, BLOCK, BLOCK_SIDES, CSR, FORMAT_NAMES, TWO_FOUR, Pattern

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from thinly._library import DTYPES, device_index
+from thinly._modes import compute_dtype
 from thinly.layers._alignment import align_parameters
-from thinly.layers._modes import compute_dtype
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops._two_four_native import ALGORITHMS, plans, tuned_to_expand
 from thinly.recipe import Recipe, resolve_recipe

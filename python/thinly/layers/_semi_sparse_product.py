@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from thinly._library import bare_operator, operator, restored, skip_autograd
-from thinly.layers._modes import bare_apply
+from thinly._modes import bare_apply
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
 from thinly.recipes._steps import empty_weight_gradient

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from thinly._checks import check_numbers, check_same_device, check_tensor
+from thinly._modes import compute_dtype
 from thinly.layers._distributed import whole
-from thinly.layers._modes import compute_dtype
 from thinly.records import LayerReport
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from thinly._modes import as_computed, compute_dtype, needs_torch_operations
 from thinly.layers import _classes
-from thinly.layers._modes import as_computed, compute_dtype, needs_torch_operations
 from thinly.layers.base import weight_and_bias
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.recipes._harness import run

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from thinly._checks import check_matrix
 from thinly._library import restored
+from thinly._modes import compute_dtype, needs_torch_operations
 from thinly.layers import _classes, _distributed
 from thinly.layers._alignment import align_parameters
-from thinly.layers._modes import compute_dtype, needs_torch_operations
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer, SharedWeights, dense_linear
 from thinly.ops import _pattern, _planned

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from thinly._library import restored
+from thinly._modes import as_computed, is_plain_eager, needs_torch_operations
 from thinly.layers import _classes, _distributed
 from thinly.layers import _semi_sparse_product as product
-from thinly.layers._modes import as_computed, is_plain_eager, needs_torch_operations
 from thinly.layers._semi_sparse_base import LinearWithRecipe, WithRecipe
 from thinly.layers.base import (
     SharedWeights,

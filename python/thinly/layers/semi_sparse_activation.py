@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from thinly._modes import compute_dtype, needs_torch_operations
 from thinly.layers import _classes, _distributed
-from thinly.layers._modes import compute_dtype, needs_torch_operations
 from thinly.layers._semi_sparse_base import LinearWithRecipe
 from thinly.layers._semi_sparse_product import straight_through
 from thinly.layers.base import SharedWeights, dense_linear, weight_and_bias

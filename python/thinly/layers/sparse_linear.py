@@ -11,9 +11,9 @@ from torch.nn.utils import prune as torch_prune
 
 from thinly._checks import check_matrix, check_numbers, check_same_device, check_tensor
 from thinly._library import restored
+from thinly._modes import as_computed
 from thinly.layers import _classes, _distributed, _reorder
 from thinly.layers._alignment import aligned
-from thinly.layers._modes import as_computed
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import SharedWeights, conv1d_class, dense_linear
 from thinly.layers.semi_sparse import SemiSparseWeight

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from thinly._library import DTYPES, bare_operator, restored
-from thinly.layers._modes import bare_apply, needs_torch_operations
+from thinly._modes import bare_apply, needs_torch_operations
 from thinly.ops import _by_torch, _planned
 from thinly.ops._pattern import Pattern
 

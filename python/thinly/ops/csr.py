@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinly._checks import check_matrix, check_numbers, check_same_device, check_tensor
-from thinly.layers._modes import compute_dtype
+from thinly._modes import compute_dtype
 from thinly.ops import _differentiable, _pattern
 from thinly.ops._derived import derived
 from thinly.ops._pattern import Pattern

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thinly._library import DTYPES
-from thinly.layers._modes import bare_apply
+from thinly._modes import bare_apply
 from thinly.recipes._arithmetic import Exact, arithmetic
 from thinly.recipes._steps import Part
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
+from thinly._modes import compute_dtype
 from thinly.bench.timer import Timer
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model
 from thinly.convert.trial import as_arguments, trial
-from thinly.layers._modes import compute_dtype
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer
 from thinly.layers.semi_sparse import SemiSparseWeight

@@ -1,4 +1,4 @@
-"""What a layer needs to know of the modes that torch is in, at the least cost to the host."""
+"""What a call needs to know of the modes that torch is in, at the least cost to the host."""
 
 from collections.abc import Callable
 from typing import Any
