@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import thinly
 from thinly import Recipe
-from thinly.bench.output import device_name
+from thinly._machine import device_name
 from thinly.demo.model import ByteGPT
 
 FASTEST = Recipe(weight_grad="mvue", fp8=True)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from thinly import cli
+from thinly._timer import Timer
 from thinly.bench import checks, shape
 from thinly.bench.cases import BenchmarkError, Case
 from thinly.bench.suites import SUITES
-from thinly.bench.timer import Timer
 from thinly.demo import show, text, training
 
 

@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from thinly import cli
+from thinly._timer import Timer
 from thinly.bench.suites import cpu
-from thinly.bench.timer import Timer
 
 
 def bench(*arguments):

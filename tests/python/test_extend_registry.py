@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from reference import assert_product
 from thinly import extend
+from thinly._timer import Timer
 from thinly.bench.suites import registry as registry_suite
-from thinly.bench.timer import Timer
 from thinly.extend import (
     KeepAll,
     MaskedSparseTensor,

@@ -9,8 +9,8 @@ from torch import nn
 
 import thinly
 from test_calibration import assert_same_weights, prune_by_hand
+from thinly._timer import Timer
 from thinly.bench.suites import encoder
-from thinly.bench.timer import Timer
 from thinly.convert.selection import is_linear
 
 hf = pytest.importorskip("transformers")

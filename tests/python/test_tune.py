@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import thinly
 from patterns import KINDS, check_layer, layer_and_twin, random_mask
 from reference import assert_product
-from thinly.bench.timer import Timer
+from thinly._timer import Timer
 from thinly.compat import sparta
 from thinly.ops import _planned
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from thinly.bench.timer import Timer
+from thinly._timer import Timer
 
 SUBJECT = "thinly"
 

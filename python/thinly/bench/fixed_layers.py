@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError
 from thinly.bench.checks import check_alike, check_product
-from thinly.bench.passes import Passes
-from thinly.bench.timer import Timer, Variant, rotation
+from thinly.bench.passes import Passes, rotation
 from thinly.layers.sparse_linear import SparseLinear
 from thinly.ops import _planned
 from thinly.ops._pattern import Pattern

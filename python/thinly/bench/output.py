@@ -1,7 +1,6 @@
 """Benchmark results as a table and as JSON."""
 
 import json
-import platform
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 import thinly
+from thinly._machine import device_name
 from thinly.bench.cases import SUBJECT, Case
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def table(title: str, cases: list[Case]) -> Table:

@@ -7,11 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT
 from thinly.bench.checks import check_beside_twin
-from thinly.bench.timer import Timer, rotation
 from thinly.convert.sparsify import sparsify
 from thinly.recipe import Recipe
+
+
+def rotation(tensor_bytes: int) -> int:
+    """How many copies of an input to take in turn, so that none is still in a GPU's L2."""
+    return min(8, max(2, -(-120_000_000 // max(tensor_bytes, 1))))
 
 
 @dataclass(frozen=True)

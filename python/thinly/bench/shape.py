@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.passes import Passes
-from thinly.bench.timer import Timer
 from thinly.convert.reporting import report
 
 

@@ -9,11 +9,12 @@ import torch
 import typer
 from rich.console import Console
 
+from thinly._machine import device_name
+from thinly._timer import Timer
 from thinly.bench import output, shape
 from thinly.bench.cases import Case, Suite
 from thinly.bench.csr_peer import read_dlmc
 from thinly.bench.suites import SUITES, cpu, csr
-from thinly.bench.timer import Timer
 from thinly.cli.options import DTYPES, DeviceOption, Precision, chosen_device, new_console
 
 _READ_DLMC = {"cpu": cpu.run, "csr": csr.run}
@@ -88,6 +89,6 @@ def _run_suite(console: Console, name: str, suite: Suite, results: Path) -> list
     torch.manual_seed(0)
     with console.status(f"Running {name}"):
         cases = list(suite.run(Timer(device)))
-    console.print(output.table(f"{suite.summary}, on {output.device_name(device)}", cases), "")
+    console.print(output.table(f"{suite.summary}, on {device_name(device)}", cases), "")
     output.write_results(results, name, device, cases)
     return cases

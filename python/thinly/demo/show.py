@@ -10,7 +10,7 @@ from rich.progress import track
 from rich.table import Table
 
 import thinly
-from thinly.bench.output import device_name
+from thinly._machine import device_name
 from thinly.demo import text
 from thinly.demo.model import ByteGPT
 from thinly.demo.training import Run, Size

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import thinly
-from thinly.bench.output import device_name
+from thinly._machine import device_name
 
 Times = dict[str, float]
 

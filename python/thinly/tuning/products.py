@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from thinly.bench.timer import Timer
+from thinly._timer import Timer
 from thinly.ops import _by_torch, _planned
 from thinly.ops._pattern import Pattern
 from thinly.tuning.cache import Cache, Times

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from thinly._library import DTYPES, device_index, operator
-from thinly.bench.timer import Timer
+from thinly._timer import Timer
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native

@@ -12,7 +12,7 @@ from rich.progress import track
 from torch import nn
 
 from thinly._modes import compute_dtype
-from thinly.bench.timer import Timer
+from thinly._timer import Timer
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model
 from thinly.convert.trial import as_arguments, trial

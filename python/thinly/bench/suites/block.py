@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case, geometric_mean
 from thinly.bench.checks import check_alike
 from thinly.bench.fixed_layers import (
@@ -17,7 +18,6 @@ from thinly.bench.fixed_layers import (
     time_forward,
 )
 from thinly.bench.passes import Passes
-from thinly.bench.timer import Timer
 from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
 from thinly.ops import _planned
 from thinly.sparsifiers import Blocks, Random

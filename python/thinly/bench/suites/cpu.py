@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_product
 from thinly.bench.csr_peer import TorchCsr
 from thinly.bench.fixed_layers import Rule, layers
 from thinly.bench.passes import Passes
-from thinly.bench.timer import Timer, Variant
 from thinly.convert.reporting import report
 from thinly.layers.sparse_linear import SparseLinear
 from thinly.ops import Csr

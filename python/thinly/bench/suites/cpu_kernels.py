@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_product
 from thinly.bench.suites import cpu
-from thinly.bench.timer import Timer
 from thinly.ops import _pattern, _planned
 from thinly.sparsifiers import NM, Blocks, Random
 

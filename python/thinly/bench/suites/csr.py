@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from thinly import ops
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case, geometric_mean
 from thinly.bench.checks import check_product
 from thinly.bench.csr_peer import torch_csr
 from thinly.bench.fixed_layers import never_expanding
-from thinly.bench.timer import Timer, rotation
+from thinly.bench.passes import rotation
 from thinly.ops import _planned
 
 _SIDE = 4096

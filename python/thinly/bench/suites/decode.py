@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import thinly
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_alike
-from thinly.bench.timer import Timer
 
 _BLOCKS, _WIDTH, _HIDDEN, _VOCABULARY = 32, 4096, 14336, 128256
 _HEADS, _CACHED_HEADS, _HEAD_WIDTH, _CACHED_TOKENS = 32, 8, 128, 512

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case
 from thinly.bench.checks import check_beside_twin
-from thinly.bench.timer import Timer
 from thinly.convert.prune import prune
 from thinly.sparsifiers import Magnitude
 

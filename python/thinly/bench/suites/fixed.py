@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from thinly._library import forced_backend
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case, geometric_mean
 from thinly.bench.checks import check_product
 from thinly.bench.fixed_layers import Rule, kernel_of, layers, time_both_ways, time_forward
 from thinly.bench.suites.product import NINE_SHAPES
-from thinly.bench.timer import Timer
 from thinly.ops import tile
 from thinly.sparsifiers import NM, Magnitude
 

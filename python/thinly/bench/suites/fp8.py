@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from thinly import ops
+from thinly._timer import Timer
 from thinly.bench import dense_fp8
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_alike
+from thinly.bench.passes import rotation
 from thinly.bench.suites.product import NINE_SHAPES
-from thinly.bench.timer import Timer, rotation
 from thinly.recipes._arithmetic import Fp8, Wanted
 from thinly.recipes._steps import fp8_obstacle
 

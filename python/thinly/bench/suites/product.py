@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from thinly import ops
+from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_product
-from thinly.bench.timer import Timer, Variant, rotation
+from thinly.bench.passes import rotation
 from thinly.ops._two_four_native import plans
 
 # Tokens, out, in: the layers of DINOv2-L, ViT-L and Llama-8B, and a cube.

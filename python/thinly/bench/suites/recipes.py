@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_alike, check_product
 from thinly.bench.dense_fp8 import fp8_copy
 from thinly.bench.passes import Passes
 from thinly.bench.suites.mlp import VIT_SHAPE, vit_mlp
-from thinly.bench.timer import Timer
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear
 from thinly.ops import tile
 from thinly.recipe import Recipe

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thinly import extend
+from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_product
-from thinly.bench.timer import Timer, Variant
 
 _BASELINE = "autograd.Function"
 _SIZE = 8

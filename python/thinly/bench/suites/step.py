@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case
 from thinly.bench.checks import check_beside_twin
-from thinly.bench.timer import Timer, Variant
 from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
 from thinly.recipe import Recipe

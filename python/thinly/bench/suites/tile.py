@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from thinly import ops
+from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case
-from thinly.bench.timer import Timer
 
 _TORCH_ALGORITHM = "largest_abs_values_greedy"
 

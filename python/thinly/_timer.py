@@ -1,4 +1,4 @@
-"""The one timer of every benchmark.
+"""The one timer, of every benchmark and of `tune`.
 
 A GPU at its power limit runs a kernel faster or slower for what ran just before. So the variants
 take turns in a shuffled order, each burst follows an untimed one in which the clock settles, and
@@ -85,8 +85,3 @@ class Timer:
         stop.record()
         stop.synchronize()
         return start.elapsed_time(stop) / 1e3 / max(repeats, 1)
-
-
-def rotation(tensor_bytes: int) -> int:
-    """How many copies of an input to take in turn, so that none is still in a GPU's L2."""
-    return min(8, max(2, -(-120_000_000 // max(tensor_bytes, 1))))
