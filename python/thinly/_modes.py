@@ -1,8 +1,5 @@
 """What a call needs to know of the modes that torch is in, at the least cost to the host."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -15,11 +12,10 @@ _STRIDED = torch.strided
 
 def compute_dtype(operand: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would take this operand here and now."""
-    device = "cuda" if operand.is_cuda else "cpu"
-    eligible = operand.is_floating_point() and operand.dtype is not torch.float64
-    if eligible and torch.is_autocast_enabled(device):
+    dtype, device = operand.dtype, "cuda" if operand.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and dtype.is_floating_point and dtype is not torch.float64:
         return torch.get_autocast_dtype(device)
-    return operand.dtype
+    return dtype
 
 
 def as_computed(x: Tensor, weight: Tensor) -> Tensor:
@@ -50,8 +46,3 @@ def is_plain_eager(x: Tensor) -> bool:
         and not (is_compiling() or x.is_meta)
         and not needs_torch_operations(x)
     )
-
-
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble, which serves only torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -21,11 +21,15 @@ class Recipe:
     weight_grad: str = "dense"
     fp8: bool = False
 
+    # Whether it has neither MVUE nor FP8. Stored, because a layer asks on every call.
+    _is_plain = False
+
     def __post_init__(self) -> None:
         check_choice("Recipe", "algorithm", self.algorithm, ALGORITHMS)
         check_choice("Recipe", "weight_grad", self.weight_grad, ("dense", "mvue"))
         if not isinstance(self.fp8, bool):
             raise TypeError(f"Recipe: fp8 is {self.fp8!r}; use True or False")
+        object.__setattr__(self, "_is_plain", not self.fp8 and self.weight_grad == "dense")
 
 
 def resolve_recipe(who: str, recipe: Recipe | None) -> Recipe:

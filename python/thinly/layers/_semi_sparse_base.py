@@ -44,7 +44,7 @@ class WithRecipe(Layer):
         )
 
     def _check_transformable(self) -> None:
-        if self.recipe.fp8 or self.recipe.weight_grad != "dense":
+        if not self.recipe._is_plain:
             raise ValueError(
                 f"{self._who()}: MVUE and FP8 work neither under torch.func or forward-mode "
                 "differentiation, nor on nested or sparse inputs; use the default recipe there"
@@ -56,7 +56,7 @@ class WithRecipe(Layer):
         if self.weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
         shape = (self._reported_rows, self.out_features, self.in_features)
-        tunable = not self.recipe.fp8 and self.recipe.weight_grad == "dense"
+        tunable = self.recipe._is_plain
         if (
             tunable
             and tuned_to_expand

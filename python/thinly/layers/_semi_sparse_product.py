@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
+from thinly._autograd import eager_function, traceable_operator
 from thinly._library import bare_operator, operator, restored, skip_autograd
-from thinly._modes import bare_apply
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
-from thinly.recipes._steps import empty_weight_gradient
 
-_forward = bare_operator("semi_sparse_forward")
+without_gradients = bare_operator("semi_sparse_forward")
 _backward = bare_operator("semi_sparse_backward")
 skip_autograd("semi_sparse_forward")
 skip_autograd("semi_sparse_backward")
@@ -34,37 +33,28 @@ def straight_through(weight: Tensor, bitmask: Tensor) -> Tensor:
     return weight + (_bitmask.masked(weight, bitmask) - weight.detach())
 
 
-class _Product(torch.autograd.Function):
-    """Of torch's ways to attach a backward, this costs the host least."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep: bool
-    ) -> Tensor:
-        y, saved = _forward(x, weight, bias, algorithm, keep)
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, saved)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        x, weight, saved = ctx.saved_tensors
-        needs = ctx.needs_input_grad
-        if is_grad_enabled():
-            return (
-                *_differentiable_gradients(grad, x, weight, saved, needs[0], needs[2]),
-                None,
-                None,
-            )
-        try:
-            return *_backward(grad, x, weight, saved, needs[0], needs[2]), None, None
-        except (RuntimeError, ValueError) as error:
-            raise restored(error) from None
+def _forward_and_save(
+    ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep: bool
+) -> Tensor:
+    y, saved = without_gradients(x, weight, bias, algorithm, keep)
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, saved)
+    return y
 
 
-with_gradients = bare_apply(_Product)
-without_gradients = _forward
-# The engine calls this, which would only look `backward` up again on each call.
-_Product._backward_cls.apply = _Product.backward  # type: ignore[attr-defined]
+def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight = inputs[:2]
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, of_saved: None = None) -> tuple[Tensor | None, ...]:
+    x, weight, saved = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    gradients = _differentiable_gradients if is_grad_enabled() else _backward
+    try:
+        of_x, of_weight, of_bias = gradients(grad, x, weight, saved, needs[0], needs[2])
+    except (RuntimeError, ValueError) as error:
+        raise restored(error) from None
+    return of_x, of_weight, of_bias, None, None
 
 
 def _differentiable_gradients(
@@ -81,26 +71,6 @@ def _differentiable_gradients(
     )
 
 
-_checked_forward = operator("semi_sparse_forward")
-
-
-@torch.library.custom_op("thinly::semi_sparse_linear", mutates_args=())
-def traceable(
-    x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_transpose: bool
-) -> tuple[Tensor, Tensor]:
-    """For torch.compile and torch.export, which would drop a Function's backward."""
-    return _checked_forward(x, weight, bias, algorithm, keep_transpose)
-
-
-def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight = inputs[:2]
-    ctx.save_for_backward(x if weight.requires_grad else None, weight, output[1])
-
-
-traceable.register_autograd(_Product.backward, setup_context=_save_traced)
-
-
-@traceable.register_fake
 @torch.library.register_fake("thinly::semi_sparse_forward")
 def _forward_shapes(
     x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: int, keep_transpose: bool
@@ -119,6 +89,18 @@ def _backward_shapes(
     rows, cols = weight.shape
     return (
         grad.new_empty(*grad.shape[:-1], cols) if for_input else None,
-        None if x is None else empty_weight_gradient(weight),
+        None if x is None else native.empty_weight_gradient(weight),
         weight.new_empty(rows) if for_bias else None,
     )
+
+
+with_gradients = eager_function("SemiSparseLinear", _forward_and_save, _gradients)
+traceable = traceable_operator(
+    "semi_sparse_linear",
+    "(Tensor x, Tensor weight, Tensor? bias, SymInt algorithm, bool keep_transpose) "
+    "-> (Tensor, Tensor)",
+    run=operator("semi_sparse_forward"),
+    fake=_forward_shapes,
+    save=_save_traced,
+    backward=_gradients,
+)

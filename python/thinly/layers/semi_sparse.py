@@ -36,7 +36,7 @@ class SemiSparseWeight(WithRecipe):
         if self._stored_transposed:
             weight = weight.t()
         recipe = self.recipe
-        if recipe.fp8 or recipe.weight_grad != "dense" or not is_plain_eager(input):
+        if not (recipe._is_plain and is_plain_eager(input)):
             return self._forward_checked(input, weight, bias)
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
@@ -58,7 +58,7 @@ class SemiSparseWeight(WithRecipe):
         if needs_torch_operations(x):
             self._check_transformable()
             return product.by_torch(x, weight, bias, algorithm)
-        if self.recipe.fp8 or self.recipe.weight_grad != "dense":
+        if not self.recipe._is_plain:
             return run(self._settings(SPARSE_WEIGHTS, x.dtype), x, weight, bias)
         keep = x.requires_grad and is_grad_enabled() and not self._is_fsdp_managed_module
         return product.traceable(x, weight, bias, algorithm, keep)[0]

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
+from thinly._autograd import eager_function, traceable_operator
 from thinly._library import DTYPES, bare_operator, restored
-from thinly._modes import bare_apply, needs_torch_operations
+from thinly._modes import needs_torch_operations
 from thinly.ops import _by_torch, _planned
 from thinly.ops._pattern import Pattern
 
@@ -108,8 +109,7 @@ class _Operation:
                 raise restored(error) from None
 
         name = f"pattern_{plain.__name__}"
-        members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self.eager = bare_apply(type(name.title(), (torch.autograd.Function,), members))
+        self.eager = eager_function(name.title(), forward, backward)
 
         def pattern_in(inputs: tuple[Any, ...]) -> Pattern:
             return Pattern(inputs[0], inputs[1], inputs[2], tuple(inputs[3]))
@@ -127,11 +127,14 @@ class _Operation:
         def backward_traced(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             return None, None, None, None, *gradients(ctx, ctx.needs_input_grad[4:], grad)
 
-        schema = f"({_PATTERN_SCHEMA}, {operands}) -> Tensor"
-        custom = torch.library.custom_op(f"thinly::{name}", run, mutates_args=(), schema=schema)
-        custom.register_fake(lambda *inputs: shape(pattern_in(inputs), *inputs[4:]))
-        custom.register_autograd(backward_traced, setup_context=save_traced)
-        self.traceable = getattr(torch.ops.thinly, name).default
+        self.traceable = traceable_operator(
+            name,
+            f"({_PATTERN_SCHEMA}, {operands}) -> Tensor",
+            run=run,
+            fake=lambda *inputs: shape(pattern_in(inputs), *inputs[4:]),
+            save=save_traced,
+            backward=backward_traced,
+        )
 
 
 def _linear_shape(

@@ -65,15 +65,28 @@ def empty_bitmask(x: Tensor) -> Tensor:
     return x.new_empty(bitmask_shape(*x.shape), dtype=torch.uint8)
 
 
-def _empty_packed(x: Tensor) -> tuple[Tensor, Tensor]:
+def empty_packed(x: Tensor) -> tuple[Tensor, Tensor]:
     records = _records(x.shape[1]), _records(x.shape[0])
     metadata = x.new_empty(*records, _RECORD_METADATA_BYTES, dtype=torch.uint8)
     return x.new_empty(*records, _RECORD_VALUES), metadata
 
 
+def empty_weight_gradient(weight: Tensor) -> Tensor:
+    rows, cols = weight.shape
+    return (
+        weight.new_empty(cols, rows).t()
+        if is_column_major(weight)
+        else weight.new_empty(rows, cols)
+    )
+
+
+def is_column_major(weight: Tensor) -> bool:
+    return weight.stride(0) == 1 and weight.stride(1) > 1 and weight.numel() > 0
+
+
 @torch.library.register_fake("thinly::two_four_tile")
 def _tile(x: Tensor, algorithm: int) -> tuple[Tensor, ...]:
-    return *_empty_packed(x), *_empty_packed(x.t()), empty_bitmask(x)
+    return *empty_packed(x), *empty_packed(x.t()), empty_bitmask(x)
 
 
 @torch.library.register_fake("thinly::two_four_choose")
@@ -83,7 +96,7 @@ def _choose(x: Tensor, algorithm: int) -> Tensor:
 
 @torch.library.register_fake("thinly::two_four_apply")
 def _apply(x: Tensor, bitmask: Tensor) -> tuple[Tensor, ...]:
-    return *_empty_packed(x), *_empty_packed(x.t())
+    return *empty_packed(x), *empty_packed(x.t())
 
 
 @torch.library.register_fake("thinly::two_four_apply_dense")

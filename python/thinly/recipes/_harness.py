@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from thinly._autograd import eager_function, traceable_operator
 from thinly._library import DTYPES
-from thinly._modes import bare_apply
 from thinly.recipes._arithmetic import Exact, arithmetic
 from thinly.recipes._steps import Part
 
@@ -66,11 +66,12 @@ def run(settings: Settings, x: Tensor, *parameters: Part) -> Tensor:
     if torch.compiler.is_compiling():
         y = _traceable(*inputs, numbers)[0]
     else:
-        y = _apply(*inputs, numbers) if needed else _forward(inputs, numbers)[0]
+        y = _eager(*inputs, numbers) if needed else _forward(*inputs, numbers)[0]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
-def _forward(inputs: Sequence[Any], numbers: Sequence[int]) -> list[Tensor]:
+def _forward(*arguments: Any) -> list[Tensor]:
+    *inputs, numbers = arguments
     settings, stack = Settings(*numbers), list[Tensor]()
     return [_ARRANGEMENTS[settings.arrangement].forward(settings, inputs, stack), *stack]
 
@@ -103,26 +104,10 @@ def _backward(
     return *gradients, *[None] * (_INPUTS + 1 - len(gradients))
 
 
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(inputs[:-1], inputs[-1])
-        _save(ctx, inputs, output)
-        return output[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Part, ...]:  # type: ignore[override]
-        # Unless the graph is retained, the stack then holds the only references.
-        return _backward(ctx, grad, ctx.maybe_clear_saved_tensors)
-
-
-_apply = bare_apply(_Eager)
-
-
-def _listed(
-    x: Tensor, w0: Tensor, b0: Part, w1: Part, b1: Part, w2: Part, b2: Part, numbers: list[int]
-) -> list[Tensor]:
-    return _forward([x, w0, b0, w1, b1, w2, b2], numbers)
+def _forward_and_save(ctx: Any, *inputs: Any) -> Tensor:
+    output = _forward(*inputs)
+    _save(ctx, inputs, output)
+    return output[0]
 
 
 def _save_traced(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
@@ -130,10 +115,19 @@ def _save_traced(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     _save(ctx, inputs, output)
 
 
-# torch.export would drop a Function's backward. Every step knows its shapes, so the same code
-# serves as the operator's fake.
-_traceable = torch.library.custom_op("thinly::arranged", _listed, mutates_args=())
-_traceable.register_fake(_listed)
-_traceable.register_autograd(
-    lambda ctx, grads: _backward(ctx, grads[0]), setup_context=_save_traced
+# Unless the graph is retained, releasing leaves the stack with the only references.
+_eager = eager_function(
+    "Arranged",
+    _forward_and_save,
+    lambda ctx, grad: _backward(ctx, grad, ctx.maybe_clear_saved_tensors),
+)
+# Every step knows its shapes, so the same code serves as the fake.
+_traceable = traceable_operator(
+    "arranged",
+    "(Tensor x, Tensor w0, Tensor? b0, Tensor? w1, Tensor? b1, Tensor? w2, Tensor? b2, "
+    "SymInt[] numbers) -> Tensor[]",
+    run=_forward,
+    fake=_forward,
+    save=_save_traced,
+    backward=lambda ctx, grads: _backward(ctx, grads[0]),
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thinly._library import DTYPES
+from thinly.ops._two_four_native import is_column_major
 from thinly.recipes import _steps as steps
 from thinly.recipes._arithmetic import Epilogue, Exact, Operand, Wanted
 from thinly.recipes._harness import Arrangement, Settings, register
@@ -147,7 +148,7 @@ class _Backward(_Pass):
         elif trains:
             if not self.keeps_transposes:
                 kept = self.math.forms(kept[0], None, Wanted(False, True)).transpose
-            by_rows, shape = not steps.is_column_major(weight), (grad.shape[1], grad.shape[0])
+            by_rows, shape = not is_column_major(weight), (grad.shape[1], grad.shape[0])
             product = self.math.multiply(kept, forms.sampled_t, shape, None, by_rows)
             self.gradients[1 + 2 * layer] = product if by_rows else product.t()
         return forms.plain

@@ -49,7 +49,7 @@ fusion_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _packed(x: Tensor, dtype: torch.dtype, wanted: bool = True) -> tuple[Part, Part]:
-    return native._empty_packed(x.to(dtype)) if wanted else (None, None)
+    return native.empty_packed(x.to(dtype)) if wanted else (None, None)
 
 
 def _sums(like: Tensor, features: int, dtype: int) -> Part:
@@ -67,19 +67,6 @@ def _fp8_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
 def _fp8_packed(like: Tensor, rows: int, cols: int) -> tuple[Tensor, Tensor]:
     records = (rows + 63) // 64 * ((cols + 127) // 128)
     return like.new_empty(records * 5120, dtype=torch.uint8), _floats(like)
-
-
-def empty_weight_gradient(weight: Tensor) -> Tensor:
-    rows, cols = weight.shape
-    return (
-        weight.new_empty(cols, rows).t()
-        if is_column_major(weight)
-        else weight.new_empty(rows, cols)
-    )
-
-
-def is_column_major(weight: Tensor) -> bool:
-    return weight.stride(0) == 1 and weight.stride(1) > 1 and weight.numel() > 0
 
 
 def _epilogue(result: Tensor, with_maxima: bool, *request: Any) -> tuple[Part, ...]:
@@ -113,7 +100,7 @@ def _column_sums(grad: Tensor, dtype: int) -> Part:
 
 @register_fake("thinly::recipe_weight_gradient")
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return empty_weight_gradient(weight)
+    return native.empty_weight_gradient(weight)
 
 
 @register_fake("thinly::recipe_fused_linear")

@@ -36,7 +36,7 @@ def choose(
     stored = layer._oriented(layer.weight.detach())
     shape = (tokens, *(stored.shape[::-1] if transposed else stored.shape))
     names = native.plans(timer.device, dtype, shape).sparse  # type: ignore[arg-type]
-    if not names or 0 in shape or layer.recipe.fp8 or layer.recipe.weight_grad != "dense":
+    if not names or 0 in shape or not layer.recipe._is_plain:
         return
     ways = {name: way for way, name in enumerate(names)} | {"expand": _EXPANDED}
     key = (device_index(timer.device), DTYPES.index(dtype), *shape)
