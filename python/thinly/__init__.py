@@ -1,6 +1,11 @@
 """Sparse linear layers that are faster than dense, for training and inference."""
 
+# First, so that a torch that is too old is refused before anything else trips over it.
+from thinly import _library  # noqa: F401
+
+# isort: split
 from thinly import ops
+from thinly._version import __version__ as __version__
 from thinly.calibration.sparsegpt import SparseGPT
 from thinly.calibration.wanda import Wanda
 from thinly.checkpoint import from_pretrained, load, save, save_pretrained
@@ -19,8 +24,6 @@ from thinly.recipe import Recipe
 from thinly.records import LayerReport, Report
 from thinly.sparsifiers import NM, Blocks, Magnitude, Random, Threshold, Transposable
 from thinly.tuning.tune import tune
-
-__version__ = "0.1.0"
 
 _watch_for_ddp()
 

@@ -1,13 +1,12 @@
 """Loads the compiled library, and holds the numbers by which its operators name things."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-
-import thinly
 
 # In the order of the core's enums.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -21,12 +20,22 @@ def _load() -> None:
             "run `pip install --upgrade torch`"
         )
     # An editable install keeps the library apart from the sources.
-    for folder in thinly.__path__:
-        library = Path(folder, "libthinly_torch.so")
-        if library.exists():
-            torch.ops.load_library(str(library))
-            return
-    raise ImportError("thinly's compiled library is missing: run `pip install .` in its checkout")
+    folders = list(sys.modules["thinly"].__path__)
+    libraries = [Path(folder, "libthinly_torch.so") for folder in folders]
+    library = next(filter(Path.exists, libraries), None)
+    if library is None:
+        raise ImportError(
+            f"thinly's compiled library is missing from {folders[0]}: "
+            "run `pip install .` in its checkout, and import the installed copy"
+        )
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        # torch's own message names only the file, and the loader's says what is wrong with it.
+        raise ImportError(
+            f"thinly's compiled library cannot be loaded ({error.__cause__ or error}): build it "
+            "on this machine, with `pip install --force-reinstall --no-deps .` in its checkout"
+        ) from error
 
 
 _load()

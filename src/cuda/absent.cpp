@@ -6,8 +6,8 @@ namespace {
 
 [[noreturn]] void refuse() {
   reject(
-      "this build has no CUDA kernels, because nvcc was not found: put nvcc on PATH and "
-      "reinstall, or move the tensors to the CPU");
+      "this build has no CUDA kernels: move the tensors to the CPU, or put nvcc 13 on PATH and "
+      "build again (in the checkout, `THINLY_CUDA=ON pip install --force-reinstall --no-deps .`)");
 }
 
 }  // namespace
