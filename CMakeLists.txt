@@ -1,18 +1,18 @@
 cmake_minimum_required(VERSION 3.25)
-project(thinly VERSION 0.1.0 LANGUAGES CXX)
+file(READ python/thinly/_version.py version)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(thinly VERSION ${version} LANGUAGES CXX)
 
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
-  set(have_nvcc ON)
-else()
-  set(have_nvcc OFF)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "thinly needs g++ 12 or later, but this is ${CMAKE_CXX_COMPILER_VERSION}: "
+    "install a newer one and name it, as in CXX=g++-12")
 endif()
 
-option(THINLY_CUDA "Build the CUDA kernels" ${have_nvcc})
+set(THINLY_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for if nvcc is found")
 option(THINLY_TORCH "Build the PyTorch adapter" OFF)
 option(THINLY_TESTS "Build the core's tests" OFF)
 option(THINLY_WERROR "Treat warnings and register spills as errors" OFF)
+option(THINLY_SANITIZE "Stop at the first finding of AddressSanitizer or UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -25,6 +25,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${THINLY_WERROR}>:-Werror>>")
+if(THINLY_SANITIZE)
+  include(cmake/sanitize.cmake)
+endif()
 
 # Each part of the core is a folder of sources, so adding a file needs no change here.
 function(thinly_sources variable)
@@ -43,6 +46,7 @@ target_include_directories(thinly
   PRIVATE src)
 
 include(cmake/cpu.cmake)
+include(cmake/nvcc.cmake)
 include(cmake/cuda.cmake)
 if(THINLY_TORCH OR SKBUILD)
   include(cmake/torch.cmake)

@@ -2,14 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := build/editable
+TOOLS := g++ cmake ninja-build libgtest-dev
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
-# The toolkit's usual place is often not on PATH.
-export PATH := $(PATH):/usr/local/cuda/bin
 
 NATIVE := $(shell find CMakeLists.txt cmake include src tests/cpp)
 SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 
-.PHONY: demo test cpp-example lint format wheel clean
+.PHONY: demo test cpp-example sanitize lint format wheel clean
 
 demo: .venv/installed
 	$(BIN)/thinly demo
@@ -27,10 +26,17 @@ cpp-example: .venv/installed
 	cmake --build build/example
 	build/example/products cpu
 
+# The core alone, for the CPU only, which also shows that it builds without torch.
+sanitize:
+	scripts/ensure-packages.sh $(TOOLS)
+	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None -DTHINLY_CUDA=OFF \
+	  -DTHINLY_TESTS=ON -DTHINLY_SANITIZE=ON
+	cmake --build build/sanitize
+	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/tests/cpp/thinly_tests --gtest_brief=1
+
 lint: .venv/installed
 	scripts/ensure-packages.sh clang-format clang-tidy
 	clang-format --dry-run --Werror $(SOURCES)
-	@! grep -rnE 'include <(torch|ATen|c10)/' include src --exclude-dir=torch
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -48,7 +54,7 @@ clean:
 	rm -rf build dist .venv/installed
 
 .venv/tools:
-	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev
+	scripts/ensure-packages.sh $(TOOLS)
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/ensure-packages.sh python3-venv
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install 'scikit-build-core>=0.11' 'torch>=2.10'
@@ -60,5 +66,5 @@ clean:
 	  --config-settings=build-dir=$(BUILD) \
 	  --config-settings=cmake.define.THINLY_TESTS=ON \
 	  --config-settings=cmake.define.THINLY_WERROR=$(if $(CI),ON,OFF)
-	@command -v nvcc >/dev/null || echo "nvcc was not found, so thinly was built for the CPU only."
+	@cat $(BUILD)/notice.txt
 	touch $@

@@ -6,7 +6,8 @@ function(thinly_instruction_set name backend)
   target_include_directories(thinly_${name} PRIVATE include src)
   target_compile_definitions(thinly_${name} PRIVATE THINLY_ISA=${name} THINLY_ISA_BACKEND=${backend})
   # Always optimised: a library function left out of line would be shared between the sets.
-  target_compile_options(thinly_${name} PRIVATE -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_compile_options(thinly_${name} PRIVATE
+    $<$<NOT:$<BOOL:${THINLY_SANITIZE}>>:-O3> -ffp-contract=fast -fno-trapping-math ${ARGN})
   target_sources(thinly PRIVATE $<TARGET_OBJECTS:thinly_${name}>)
 endfunction()
 

@@ -1,6 +1,5 @@
 # The CUDA kernels, or the file that explains their absence.
-if(NOT THINLY_CUDA)
-  message(WARNING "Building thinly for the CPU only. For the GPU kernels, put nvcc on PATH.")
+if(NOT with_cuda)
   target_sources(thinly PRIVATE src/cuda/absent.cpp)
   return()
 endif()
@@ -8,7 +7,7 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit REQUIRED)
 # CMake 3.25.1 does not know this flag.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 thinly_sources(test_sources tests/cpp/*_test.cpp)
+if(with_cuda)
+  list(FILTER test_sources EXCLUDE REGEX "/cpu_only_test\\.cpp$")
+endif()
 add_executable(thinly_tests ${test_sources})
 target_include_directories(thinly_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(thinly_tests PRIVATE thinly GTest::gtest_main)

@@ -1,0 +1,35 @@
+# Sets `with_cuda`, from THINLY_CUDA and the nvcc that is found.
+set(obstacle "")
+if(NOT THINLY_CUDA)
+  set(obstacle "THINLY_CUDA is ${THINLY_CUDA}")
+else()
+  if(DEFINED ENV{CUDACXX})
+    find_program(CMAKE_CUDA_COMPILER $ENV{CUDACXX})
+  endif()
+  # The toolkit's usual place is often not on PATH.
+  find_program(CMAKE_CUDA_COMPILER nvcc
+    PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(obstacle "nvcc was not found")
+  else()
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE about ERROR_QUIET)
+    if(NOT about MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.8)
+      set(obstacle "${CMAKE_CUDA_COMPILER} is too old, or does not run")
+      # So that the next run looks again.
+      unset(CMAKE_CUDA_COMPILER CACHE)
+    endif()
+  endif()
+endif()
+
+set(with_cuda ON)
+set(notice "")
+if(obstacle)
+  if(THINLY_CUDA AND NOT THINLY_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "THINLY_CUDA is ${THINLY_CUDA}, but ${obstacle}: put nvcc 13 on PATH")
+  endif()
+  set(with_cuda OFF)
+  set(notice "thinly is built for the CPU only, because ${obstacle}.\n")
+  message(NOTICE "${notice}")
+endif()
+# pip hides a build's output, so the Makefile prints this.
+file(WRITE ${PROJECT_BINARY_DIR}/notice.txt "${notice}")
