@@ -18,6 +18,14 @@ void check_matrix(const Context& context, const char* name, const MatrixView& ma
           " is float64, which runs only on the CPU: use float32, bfloat16 or float16");
 }
 
+void check_per_feature(const Context& context, const char* name, const VectorView& vector,
+                       int64_t features) {
+  if (vector.data == nullptr) return;
+  require(vector.size == features, name, " has ", vector.size, " elements, but there are ",
+          features, " features");
+  check_matrix(context, name, MatrixView::row_major(vector.data, vector.dtype, 1, vector.size));
+}
+
 void check_shape(const char* name, const MatrixView& matrix, int64_t rows, int64_t cols) {
   require(matrix.rows == rows && matrix.cols == cols, name, " is ", matrix.rows, " x ", matrix.cols,
           ", but must be ", rows, " x ", cols);

@@ -32,6 +32,10 @@ bool is_aligned(const void* pointer, int64_t bytes);
 /// Sizes and strides in range, data present and aligned, and a dtype that the device has.
 void check_matrix(const Context& context, const char* name, const MatrixView& matrix);
 
+/// An optional vector with one element for each feature.
+void check_per_feature(const Context& context, const char* name, const VectorView& vector,
+                       int64_t features);
+
 void check_shape(const char* name, const MatrixView& matrix, int64_t rows, int64_t cols);
 void check_dtype(const char* name, DType actual, DType expected);
 void check_workspace(Workspace workspace, int64_t needed);

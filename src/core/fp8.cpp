@@ -55,7 +55,7 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
                                matrix.rows);
     require(outputs.draw.seed != nullptr, "the draw has no seed");
   }
-  two_four::check_per_feature(context, "the sums", outputs.sums, matrix.cols);
+  check_per_feature(context, "the sums", outputs.sums, matrix.cols);
   if (outputs.sums.data != nullptr) {
     check_workspace(workspace,
                     mvue::sums_workspace(target_of(context.device), matrix.rows, matrix.cols));

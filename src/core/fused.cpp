@@ -38,7 +38,7 @@ void check_epilogue(const Context& context, const Epilogue& epilogue, int64_t in
   }
   for (const MutableVectorView& sums : epilogue.sums) {
     require(epilogue.backward || sums.data == nullptr, "only a backward epilogue gives sums");
-    two_four::check_per_feature(context, "the sums", sums, result.cols);
+    check_per_feature(context, "the sums", sums, result.cols);
   }
   require(result.empty() || epilogue.gated() || epilogue.sums[1].data == nullptr,
           "there is no second output to sum");

@@ -18,7 +18,7 @@ void sample(const Context& context, const MatrixView& grad, const Draw& draw,
   require(draw.seed != nullptr, "the draw has no seed");
   two_four::check_packed("the packed transpose", packed_t, grad.cols, grad.rows);
   check_dtype("the packed transpose", packed_t.dtype, grad.dtype);
-  two_four::check_per_feature(context, "the sums", sums, grad.cols);
+  check_per_feature(context, "the sums", sums, grad.cols);
   if (sums.data != nullptr) {
     check_workspace(workspace, sums_workspace(target_of(context.device), grad.rows, grad.cols));
   }

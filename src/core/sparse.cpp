@@ -70,8 +70,7 @@ void linear(const Context& context, const Plan& plan, const MatrixView& x, const
   check_shape("x", x, y.rows, pattern.cols);
   check_shape("y", y, x.rows, pattern.rows);
   check_dtype("y", y.dtype, x.dtype);
-  require(bias.data == nullptr || bias.size == pattern.rows, "the bias has ", bias.size,
-          " elements, but the pattern has ", pattern.rows, " rows");
+  check_per_feature(context, "the bias", bias, pattern.rows);
   check_plan(context, plan, pattern,
              {Product::kLinear, x.dtype, x.rows, {storage_of(x), storage_of(y)}}, workspace);
   if (y.empty()) return;

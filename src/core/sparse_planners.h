@@ -10,6 +10,9 @@ namespace thinly::sparse {
 inline constexpr const char* kDenseIsFaster =
     "it keeps so many weights that a dense product is faster";
 
+/// A CSR matrix of more entries than this is never written out in full.
+inline constexpr int64_t kMostExpanded = int64_t{1} << 28;
+
 /// The share of the matrix that a sparse kernel multiplies.
 inline double density_of(const Pattern& pattern) {
   const double size = static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);

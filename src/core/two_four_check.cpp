@@ -2,14 +2,6 @@
 
 namespace thinly::two_four {
 
-void check_per_feature(const Context& context, const char* name, const VectorView& vector,
-                       int64_t features) {
-  if (vector.data == nullptr) return;
-  require(vector.size == features, name, " has ", vector.size, " elements, but there are ",
-          features, " features");
-  check_matrix(context, name, MatrixView::row_major(vector.data, vector.dtype, 1, vector.size));
-}
-
 void check_operands(const Context& context, const MatrixView& x, const Packed& w,
                     const VectorView& bias, const MatrixView& y) {
   check_matrix(context, "x", x);

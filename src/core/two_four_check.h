@@ -18,10 +18,6 @@ void check_packed(const char* name, const AnyPacked& packed, int64_t rows, int64
       name, " must be aligned to ", kBufferAlignment, " bytes");
 }
 
-/// An optional vector with one element for each feature.
-void check_per_feature(const Context& context, const char* name, const VectorView& vector,
-                       int64_t features);
-
 /// x, w and the bias of a product whose result is `y`.
 void check_operands(const Context& context, const MatrixView& x, const Packed& w,
                     const VectorView& bias, const MatrixView& y);

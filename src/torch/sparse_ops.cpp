@@ -1,86 +1,18 @@
 // The operations on fixed patterns. Python chooses between them and torch's dense product.
-//
-// A pattern crosses the boundary as `first` (its bitmask or its offsets), `columns`, `sources` and
-// `sizes`: its format, rows, cols, block rows, block cols, slots, and whether its blocks or its
-// 2:4 groups are stored transposed. A bitmask's `columns` are its gaps, and its `sources` its row
-// offsets. The products trust its indices, which Python has validated.
+// They trust a pattern's indices, which Python has validated.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <cstring>
 #include <string>
 #include <tuple>
 
-#include "core/check.h"
-#include "core/sparse_pattern.h"
-#include "formats/sparse_layout.h"
-#include "torch/tensors.h"
+#include "core/sparse_planners.h"
+#include "torch/pattern.h"
 
 namespace thinly::adapter {
 namespace {
 
-using sparse::Format;
 using sparse::Pattern;
-using torch::headeronly::ScalarType;
-using Optional = std::optional<Tensor>;
-
-Pattern sized(const Shape& sizes) {
-  require(sizes.size() == 7 && sizes[3] > 0 && sizes[4] > 0, "malformed sizes of a pattern");
-  const auto format = static_cast<Format>(sizes[0]);
-  return {.format = format,
-          .rows = sizes[1],
-          .cols = sizes[2],
-          .kept = sizes[5] / (sizes[3] * sizes[4]),
-          .slots = sizes[5],
-          .block_rows = sizes[3],
-          .block_cols = sizes[4],
-          .column_major_blocks = sizes[6] != 0 && format == Format::kBlock,
-          .flipped = sizes[6] != 0 && format == Format::kTwoFour};
-}
-
-template <class T>
-T* array_of(const char* name, const Tensor& tensor, ScalarType type, int64_t count) {
-  require(tensor.scalar_type() == type, name, " has the wrong dtype");
-  require(tensor.numel() == count, name, " has ", tensor.numel(), " elements, but must have ",
-          count);
-  return static_cast<T*>(buffer_of(name, tensor, count * int64_t{sizeof(T)}));
-}
-
-Pattern pattern_of(const Tensor& first, const Optional& columns, const Optional& sources,
-                   const Shape& sizes) {
-  Pattern pattern = sized(sizes);
-  if (pattern.has_bitmask()) {
-    pattern.bitmask = array_of<uint8_t>("bitmask", first, ScalarType::Byte,
-                                        stored(pattern).rows * ceil_div(stored(pattern).cols, 8));
-    if (columns) pattern.gaps = buffer_of("the gaps", *columns, sparse::gaps_bytes(pattern));
-    if (sources) {
-      pattern.row_offsets =
-          array_of<int64_t>("row_offsets", *sources, ScalarType::Long, pattern.rows + 1);
-    }
-    return pattern;
-  }
-  if (!columns) reject("the pattern lacks its columns");
-  pattern.kept = columns->numel();
-  pattern.row_offsets =
-      array_of<int64_t>("row_offsets", first, ScalarType::Long, index_rows(pattern) + 1);
-  pattern.column_indices =
-      array_of<int32_t>("column_indices", *columns, ScalarType::Int, pattern.kept);
-  if (sources) {
-    // An empty tensor has no address, but null would mean that there are no sources.
-    static constexpr int32_t kUnread = 0;
-    const auto* places = array_of<int32_t>("sources", *sources, ScalarType::Int, pattern.kept);
-    pattern.sources = pattern.kept == 0 ? &kUnread : places;
-  }
-  return pattern;
-}
-
-/// For the functions that run on the host.
-Pattern host_pattern(const Tensor& first, const Optional& columns, const Optional& sources,
-                     const Shape& sizes) {
-  require(first.is_cpu() && (!columns || columns->is_cpu()) && (!sources || sources->is_cpu()),
-          "the pattern must be on the CPU");
-  return pattern_of(first, columns, sources, sizes);
-}
 
 /// A GPU's kernels load whole vectors, and a parameter may be a view into a flat buffer.
 Tensor aligned(const Tensor& tensor) {
@@ -153,6 +85,8 @@ std::string plans(const Shape& sizes, int64_t product, int64_t dtype, int64_t to
   return lines;
 }
 
+int64_t most_expanded() { return sparse::kMostExpanded; }
+
 /// With `column_major`, x is a matrix and y comes transposed.
 Tensor linear(const Tensor& first, const Optional& columns, const Optional& sources,
               const Shape& sizes, const Tensor& values, const Tensor& x, const Optional& bias,
@@ -217,71 +151,14 @@ Tensor gather(const Tensor& first, const Optional& columns, const Optional& sour
   return values;
 }
 
-bool validate(const Tensor& first, const Optional& columns, const Optional& sources,
-              const Shape& sizes, bool any_order) {
-  return sparse::validate(host_pattern(first, columns, sources, sizes),
-                          any_order ? sparse::Order::kAny : sparse::Order::kAscending);
-}
-
-int64_t count_kept(const Tensor& first, const Optional& columns, const Optional& sources,
-                   const Shape& sizes) {
-  return sparse::count_kept(host_pattern(first, columns, sources, sizes));
-}
-
-void count_rows(const Tensor& first, const Optional& columns, const Optional& sources,
-                const Shape& sizes, const Tensor& offsets) {
-  const Pattern pattern = host_pattern(first, columns, sources, sizes);
-  sparse::count_rows(pattern,
-                     array_of<int64_t>("the offsets", offsets, ScalarType::Long, pattern.rows + 1));
-}
-
-Tensor find_gaps(const Tensor& first, const Optional& columns, const Optional& sources,
-                 const Shape& sizes) {
-  const Pattern pattern = host_pattern(first, columns, sources, sizes);
-  Tensor gaps = Call(first).empty_bytes({sparse::gaps_bytes(pattern)});
-  sparse::find_gaps(pattern, gaps.data_ptr());
-  return gaps;
-}
-
-bool is_both_ways(const Tensor& first, const Optional& columns, const Optional& sources,
-                  const Shape& sizes) {
-  return sparse::is_two_four_both_ways(host_pattern(first, columns, sources, sizes));
-}
-
-/// Fills the last three with the CSR form of a bitmask, or with the transpose of any other pattern.
-void derive(const Tensor& first, const Optional& columns, const Optional& sources,
-            const Shape& sizes, const Tensor& new_offsets, const Tensor& new_columns,
-            const Optional& new_sources) {
-  const Pattern pattern = host_pattern(first, columns, sources, sizes);
-  const int64_t kept = sparse::count_kept(pattern);
-  const int64_t rows = pattern.has_bitmask() ? pattern.rows : index_cols(pattern);
-  const sparse::Indices room = {
-      array_of<int64_t>("the new offsets", new_offsets, ScalarType::Long, rows + 1),
-      array_of<int32_t>("the new columns", new_columns, ScalarType::Int, kept),
-      new_sources ? array_of<int32_t>("the new sources", *new_sources, ScalarType::Int, kept)
-                  : nullptr};
-  (pattern.has_bitmask() ? sparse::to_csr : sparse::transpose)(pattern, room);
-}
-
-/// torch.equal for contiguous CPU tensors of integers, at the speed of memory.
-bool same_bytes(const Tensor& a, const Tensor& b) {
-  if (!a.is_cpu() || !b.is_cpu() || !a.is_contiguous() || !b.is_contiguous() ||
-      a.scalar_type() != b.scalar_type() || a.numel() != b.numel()) {
-    return false;
-  }
-  return a.numel() == 0 ||
-         std::memcmp(a.data_ptr(), b.data_ptr(), a.numel() * a.element_size()) == 0;
-}
-
 }  // namespace
-
-#define THINLY_PATTERN "Tensor first, Tensor? columns, Tensor? sources, int[] sizes"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def(
       "sparse_plan(int[] sizes, int product, int dtype, int tokens, int device, "
       "int kernel, int setting) -> (int, int, bool, str)");
   m.def("sparse_plans(int[] sizes, int product, int dtype, int tokens, int device) -> str");
+  m.def("sparse_most_expanded() -> int");
   m.def("sparse_linear(" THINLY_PATTERN
         ", Tensor values, Tensor x, Tensor? bias, bool column_major, int kernel, int setting) -> "
         "Tensor");
@@ -289,30 +166,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
         ", Tensor left, Tensor right, int kernel, int setting) -> Tensor");
   m.def("sparse_expand(" THINLY_PATTERN ", Tensor values) -> Tensor");
   m.def("sparse_gather(" THINLY_PATTERN ", Tensor dense) -> Tensor");
-  m.def("sparse_validate(" THINLY_PATTERN ", bool any_order) -> bool");
-  m.def("sparse_count_kept(" THINLY_PATTERN ") -> int");
-  m.def("sparse_count_rows(" THINLY_PATTERN ", Tensor(a!) offsets) -> ()");
-  m.def("sparse_find_gaps(" THINLY_PATTERN ") -> Tensor");
-  m.def("sparse_is_both_ways(" THINLY_PATTERN ") -> bool");
-  m.def("sparse_derive(" THINLY_PATTERN
-        ", Tensor(a!) new_offsets, Tensor(b!) new_columns, Tensor(c!)? new_sources) -> ()");
-  m.def("same_bytes(Tensor a, Tensor b) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
   m.impl("sparse_plan", TORCH_BOX(&plan));
+  m.impl("sparse_most_expanded", TORCH_BOX(&most_expanded));
   m.impl("sparse_linear", TORCH_BOX(&linear));
   m.impl("sparse_sampled", TORCH_BOX(&sampled));
   m.impl("sparse_expand", TORCH_BOX(&expand));
   m.impl("sparse_gather", TORCH_BOX(&gather));
-  m.impl("sparse_validate", TORCH_BOX(&validate));
-  m.impl("sparse_count_kept", TORCH_BOX(&count_kept));
   m.impl("sparse_plans", TORCH_BOX(&plans));
-  m.impl("sparse_count_rows", TORCH_BOX(&count_rows));
-  m.impl("sparse_find_gaps", TORCH_BOX(&find_gaps));
-  m.impl("sparse_is_both_ways", TORCH_BOX(&is_both_ways));
-  m.impl("sparse_derive", TORCH_BOX(&derive));
-  m.impl("same_bytes", TORCH_BOX(&same_bytes));
 }
 
 }  // namespace thinly::adapter

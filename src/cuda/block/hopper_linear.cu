@@ -7,6 +7,7 @@
 #include "cuda/block/hopper_mainloop.cuh"
 #include "cuda/block/schedule.h"
 #include "cuda/pipeline/bias.cuh"
+#include "cuda/pipeline/ranking.cuh"
 
 namespace thinly::cuda::block {
 namespace {
@@ -116,19 +117,11 @@ class LinearBlock {
   __device__ __forceinline__ void sort_rows() {
     const int rows = args_.schedule.rows;
     const int64_t* offsets = args_.pattern.row_offsets;
-    auto* keys = reinterpret_cast<uint32_t*>(own_.pieces);
-    uint32_t key = 0;
-    if (threadIdx.x < rows) {
-      const int64_t length = offsets[threadIdx.x + 1] - offsets[threadIdx.x];
-      keys[threadIdx.x] = key = smaller(length, (1 << 23) - 1) * kMostSorted + threadIdx.x;
-    }
-    __syncthreads();
-    if (threadIdx.x < rows) {
-      int longer = 0;
-#pragma unroll 8
-      for (int other = 0; other < rows; ++other) longer += keys[other] > key;
-      own_.order[longer] = threadIdx.x;
-    }
+    const bool present = threadIdx.x < rows;
+    const int rank =
+        rank_by_length<kMostSorted>(reinterpret_cast<uint32_t*>(own_.pieces), rows,
+                                    present ? offsets[threadIdx.x + 1] - offsets[threadIdx.x] : 0);
+    if (present) own_.order[rank] = threadIdx.x;
     __syncthreads();
   }
 

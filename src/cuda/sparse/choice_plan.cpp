@@ -30,9 +30,6 @@ namespace {
 
 using namespace cuda::sparse;
 
-/// A CSR matrix of more entries than this is never written out in full.
-constexpr double kMostDense = 1 << 28;
-
 const std::array kKernels = {&kRowsVariants,
                              &kGapsVariants,
                              &kFewBitmaskVariants,
@@ -112,7 +109,8 @@ Plan gpu_plan(const Target& target, const Pattern& pattern, const Problem& probl
   if (!best) return {.reason = "no GPU kernel takes float64 or 2^31 entries"};
   // Where the Hopper 2:4 product applies, expanding gains little even at its best.
   const bool packs = best->plan.kernel == Kernel::kGpuTwoFour && target.backend == Backend::kHopper;
-  const bool too_large = pattern.format == Format::kCsr && task.size() > kMostDense;
+  const bool too_large =
+      pattern.format == Format::kCsr && pattern.rows * pattern.cols > kMostExpanded;
   const bool may_expand = !packs && !too_large && !pattern.flipped;
   if (may_expand && expanding_microseconds(task) < best->microseconds) {
     return {.reason = kDenseIsFaster};

@@ -1,6 +1,7 @@
 // The pass before a CSR product. Its first blocks each sort a tile's rows by length. In the others,
 // a warp takes a row: it finds the row's bounds, and puts each column beside its widened value.
 #include "cuda/dense/operands.h"
+#include "cuda/pipeline/ranking.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sparse/csr_parts.cuh"
 
@@ -23,19 +24,9 @@ __device__ __forceinline__ void sort_tile(const Arguments& args, int tile) {
   const int64_t row = int64_t{tile} * rows + threadIdx.x;
   const int64_t* offsets = args.pattern.row_offsets;
   const bool present = threadIdx.x < rows && row < args.pattern.rows;
-  // The row's number makes each key unique.
-  const int64_t length = present ? offsets[row + 1] - offsets[row] : 0;
-  const uint32_t key = smaller(length, (1 << 22) - 1) * kThreads + threadIdx.x;
-  keys[threadIdx.x] = key;
-  __syncthreads();
-  if (threadIdx.x >= rows) return;
-  int longer = 0;
-#pragma unroll 16
-  for (int other = 0; other < rows; other += 4) {
-    const uint4 four = *reinterpret_cast<const uint4*>(&keys[other]);
-    longer += (four.x > key) + (four.y > key) + (four.z > key) + (four.w > key);
-  }
-  args.index.order[int64_t{tile} * rows + longer] = threadIdx.x;
+  const int rank =
+      rank_by_length<kThreads>(keys, rows, present ? offsets[row + 1] - offsets[row] : 0);
+  if (threadIdx.x < rows) args.index.order[int64_t{tile} * rows + rank] = threadIdx.x;
 }
 
 __device__ __forceinline__ void index_row(const Arguments& args, int row) {
