@@ -1,15 +1,16 @@
 import os
 import sys
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from backends import forced, marks_of
 from thinly import cli
-from thinly._library import BACKENDS, forced_backend
+from thinly._library import BACKENDS
 from thinly.ops import _planned
-from thinly.ops._two_four_native import plans
 from thinly.tuning import semi_sparse
 
 settings.register_profile(
@@ -28,6 +29,26 @@ torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="how many random cases to draw for each device")
+    parser.addoption("--replay", help="one case of test_properties.py, as a failure prints it")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Adds up the property tests' cases, which workers send with their reports."""
+    cases, hits = Counter(), defaultdict(Counter)
+    for report in terminalreporter.stats.get("", []):
+        for key, value in report.user_properties if report.when == "teardown" else ():
+            if key == "cases":
+                cases[value[0]] += value[1]
+                hits[value[0]].update(value[2])
+    for label in sorted(cases) if config.getoption("cases") else ():
+        kernels = ", ".join(f"{name}: {count}" for name, count in sorted(hits[label].items()))
+        terminalreporter.write_line(f"{label}, {cases[label]} cases. {kernels}")
+    if cases:
+        terminalreporter.write_line(f"{cases.total()} distinct cases matched fp64")
 
 
 def pytest_runtest_setup(item):
@@ -68,16 +89,10 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(
-    params=[*BACKENDS[:3], *(pytest.param(name, marks=pytest.mark.gpu) for name in BACKENDS[3:])]
-)
+@pytest.fixture(params=[pytest.param(name, marks=marks_of(name)) for name in BACKENDS])
 def backend(request):
     """Forces each back end in turn, and gives its device."""
-    name = request.param
-    device = torch.device("cpu" if name in BACKENDS[:3] else "cuda")
-    with forced_backend(name):
-        if plans(device, torch.bfloat16).kernel != name:
-            pytest.skip(f"this machine cannot run {name}")
+    with forced(request.param) as device:
         yield device
 
 

@@ -1,4 +1,4 @@
-"""Masks of every kind, and checks of a layer with a fixed pattern against fp64."""
+"""Masks of every kind, and where the manual says that a fixed pattern keeps its values."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,6 @@ from torch import nn
 
 from reference import assert_product
 from thinly import SparseLinear
-from thinly.ops import _planned
 
 # Each is stored differently, or takes another kernel.
 KINDS = ["csr", "bitmask", "crowded", "2:4", "block", "full blocks"]
@@ -60,10 +59,15 @@ def spread(values, mask, layer):
     return dense
 
 
+def packed(dense, mask, layer):
+    """A matrix in the shape of the layer's values, with zeros in the spare slots."""
+    values = dense.new_zeros(layer.values.numel())
+    values[slots_of(mask, layer)] = dense[mask]
+    return values.view(layer.values.shape)
+
+
 def spare_slots(mask, layer):
-    spare = torch.ones(layer.values.numel(), dtype=torch.bool, device=mask.device)
-    spare[slots_of(mask, layer)] = False
-    return spare.view(layer.values.shape)
+    return ~packed(mask, mask, layer)
 
 
 def assert_sampled(actual, mask, a, b):
@@ -71,24 +75,3 @@ def assert_sampled(actual, mask, a, b):
     assert not actual[~mask].any()
     exact = (a.detach().double() @ b.detach().double()).to(actual.dtype)
     assert_product(torch.where(mask, actual, exact), a, b)
-
-
-def expands_on_gpu(layer, x):
-    plan = _planned.plan(layer._pattern(), _planned.LINEAR, x.dtype, len(x))
-    return x.is_cuda and plan.kernel == _planned.EXPAND
-
-
-def check_layer(layer, weight, mask, x, call=None):
-    """The output and all three gradients, for an (out, in) masked weight."""
-    x = x.detach().requires_grad_()
-    y = (layer if call is None else call)(x)
-    assert y.is_contiguous()
-    assert y.shape == (*x.shape[:-1], len(weight))
-    grad = torch.randn_like(y)
-    of_x, of_values, of_bias = torch.autograd.grad(y, [x, layer.values, layer.bias], grad)
-    x, y, grad, of_x = (t.reshape(-1, t.shape[-1]) for t in (x, y, grad, of_x))
-    assert_product(y, x, weight.t(), layer.bias, rounded_first=expands_on_gpu(layer, x))
-    assert_product(of_x, grad, weight)
-    assert_sampled(spread(of_values, mask, layer), mask, grad.t(), x)
-    assert not of_values[spare_slots(mask, layer)].any()
-    assert_product(of_bias[None], grad.new_ones(1, len(grad)), grad)

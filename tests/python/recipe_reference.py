@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from reference import tile_mask
+from reference import Bounds, rounding, tile_mask
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -20,6 +20,8 @@ def masked(weight):
 
 def through_fp8(x, largest=None):
     """The nearest of e4m3's numbers, by its definition, with `largest` scaled to 448."""
+    if x.numel() == 0:
+        return x.double()
     largest = (x.abs().max() if largest is None else largest).float().clamp_min(1e-30)
     scaled = (x.float() * (torch.full_like(largest, 448) / largest)).double()
     spacing = 2.0 ** (torch.frexp(scaled).exponent.clamp_min(-5).double() - 4)
@@ -43,11 +45,10 @@ def relative_error(actual, exact):
     return ((actual.double() - exact).norm() / exact.norm()).item()
 
 
-def assert_fp8_product(actual, a, b, bias=None):
-    """As `assert_product`, for sums that the tensor cores keep to about 13 bits."""
-    exact = a @ b if bias is None else a @ b + bias.detach().double()
-    sums = 2**-11 if actual.is_cuda else 2**-20
-    number = torch.finfo(actual.dtype)
-    allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + sums * (a.abs() @ b.abs() + 1e-3)
-    wrong = ~((actual.double() - exact).abs() <= allowed)
-    assert not wrong.any(), f"{int(wrong.sum())} wrong, the first at {wrong.nonzero()[0].tolist()}"
+def fp8_bounds(dtype, a, b, bias=None, rounded_first=False):
+    """As `product_bounds`, for sums that the tensor cores keep to about 13 bits."""
+    product = a @ b
+    exact = product if bias is None else product + bias.detach().double()
+    sums = 2**-11 if a.is_cuda else 2**-20
+    allowed = rounding(exact, dtype) + sums * (a.abs() @ b.abs() + 1e-3)
+    return Bounds(exact, allowed + rounding(product, dtype) * rounded_first)

@@ -1,5 +1,7 @@
 """Independent, slow and plain versions of what thinly computes, and the tolerances for them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -50,10 +52,17 @@ def bitmask_of(mask):
 
 
 def laid_out(x, layout):
-    """The same values in another layout, with NaN in all the memory around them."""
+    """The same values in another layout, with NaN in all the memory around them.
+
+    "bare" and "bare transposed" have no memory around them, for a memory checker to guard.
+    """
+    if x.dim() == 1:
+        return laid_out(x[None], layout)[0]
     *lead, rows, cols = x.shape
-    if layout == "transposed":
-        return laid_out(x.mT, "contiguous").mT
+    if layout.endswith("transposed"):
+        return laid_out(x.mT, "contiguous" if layout == "transposed" else "bare").mT
+    if layout == "bare":
+        return x.clone(memory_format=torch.contiguous_format)
     if layout in ("contiguous", "misaligned"):
         start = 64 + (layout == "misaligned")
         view = x.new_full((x.numel() + 256,), torch.nan)[start : start + x.numel()].view(x.shape)
@@ -65,23 +74,70 @@ def laid_out(x, layout):
     return view.copy_(x)
 
 
-def assert_product(actual, a, b, bias=None, rounded_first=False):
-    """actual = a @ b + bias at every element, to its own rounding plus that of the sums.
+class Bounds(NamedTuple):
+    """An fp64 result, and how far each element may lie from it."""
 
-    `rounded_first` allows for a dense product that cuBLAS rounds before it adds the bias.
+    exact: torch.Tensor
+    allowed: torch.Tensor
+
+    def widened(self, slack):
+        return Bounds(self.exact, self.allowed + slack)
+
+    def map(self, function):
+        return Bounds(function(self.exact), function(self.allowed))
+
+
+def rounding(exact, dtype):
+    number = torch.finfo(dtype)
+    return 0.51 * number.eps * (exact.abs() + number.tiny)
+
+
+def product_bounds(dtype, a, b, bias=None, rounded_first=False):
+    """a @ b + bias, to the rounding of the result plus that of the sums.
+
+    `rounded_first` allows for a product and a bias that are each rounded before they are added.
     """
     a, b = a.detach().double(), b.detach().double()
-    exact, size = a @ b, a.abs() @ b.abs()
+    exact, size, slack = a @ b, a.abs() @ b.abs(), 0
     if bias is not None:
-        exact, size = exact + bias.detach().double(), size + bias.detach().double().abs()
-    assert actual.shape == exact.shape
-    number = torch.finfo(actual.dtype)
-    sums = torch.finfo(torch.float64 if actual.dtype is torch.float64 else torch.float32)
-    allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + 16 * sums.eps * size
-    if rounded_first:
-        allowed += 0.51 * number.eps * (a @ b).abs()
-    wrong = ~((actual.detach().double() - exact).abs() <= allowed)
-    assert not wrong.any(), f"{int(wrong.sum())} wrong, the first at {wrong.nonzero()[0].tolist()}"
+        wide = bias.detach().double()
+        if rounded_first:
+            slack = rounding(exact, dtype) + (wide - bias.detach().to(dtype).double()).abs()
+        exact, size = exact + wide, size + wide.abs()
+    sums = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32)
+    return Bounds(exact, rounding(exact, dtype) + 16 * sums.eps * size + slack)
+
+
+def assert_within(results, bounds):
+    """Every element of a tensor, or of each in a dict. A GPU is waited for only once."""
+    results = results if isinstance(results, dict) else {"the result": results}
+    right = {}
+    for name, actual in results.items():
+        assert actual.shape == bounds.exact.shape, name
+        right[name] = (actual.detach() - bounds.exact).abs() <= bounds.allowed
+    if right and not torch.stack([each.all() for each in right.values()]).all():
+        raise AssertionError(
+            "; ".join(_fault(name, results[name], ~each, bounds) for name, each in right.items())
+        )
+
+
+def _fault(name, actual, wrong, bounds):
+    if not wrong.any():
+        return f"{name}: right"
+    first = tuple(wrong.nonzero()[0].tolist())
+    found, exact, allowed = (t.expand_as(wrong)[first].item() for t in (actual, *bounds))
+    return (
+        f"{name}: {int(wrong.sum())} of {wrong.numel()} wrong, the first at {first} is {found}, "
+        f"not within {allowed:.3g} of {exact}"
+    )
+
+
+def assert_product(actual, a, b, bias=None, rounded_first=False):
+    assert_within(actual, product_bounds(actual.dtype, a, b, bias, rounded_first))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 class MaskedLinear(nn.Linear):

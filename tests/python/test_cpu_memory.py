@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from patterns import FORMATS, check_layer, layer_and_twin
+from layer_reference import check_layer
+from patterns import FORMATS, layer_and_twin
 
 
 @pytest.mark.parametrize("kind", FORMATS)

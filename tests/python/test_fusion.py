@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinly
+from backends import forced
+from cases import Case
 from recipe_reference import ACTIVATIONS, relative_error
 from reference import make_masked_twin, mlp
 from test_semi_sparse_training import results
 from thinly import Recipe
-from thinly._library import DTYPES
 from thinly.recipes import _steps as steps
-from thinly.recipes._arithmetic import Epilogue, Wanted, arithmetic
+from two_four_kernels import check_epilogue
 
 
 class Gated(nn.Module):
@@ -52,59 +53,23 @@ def reason(model):
     return thinly.report(model).layers[0].reason
 
 
-def check_epilogue(device, dtype, fp8, name, backward, gated, shape):
-    """Each output against fp64, given the rounded product that the plain kernel gives."""
-    tokens, out_features, in_features = shape
-    if obstacle := steps.fusion_obstacle(device, dtype, out_features, in_features):
+def test_every_epilogue(backend, dtype):
+    if obstacle := steps.fusion_obstacle(backend, dtype, 328, 72):
         pytest.skip(obstacle)
-    math = arithmetic(device, dtype, fp8)
-    x, w = (torch.randn(n, in_features).to(device, dtype) for n in (tokens, out_features))
-    pre, up = (3 * torch.randn(tokens, out_features, device=device).to(dtype) for _ in range(2))
-    operands = math.forms(x, None, Wanted()).plain, math.pack(w / 4, 0, True, False).plain, w.shape
-    bias = None if backward else torch.randn(out_features, device=device)
-    epilogue = Epilogue(
-        steps.ACTIVATIONS.index(name),
-        backward,
-        pre if backward or gated else None,
-        up if backward and gated else None,
-        sums_dtype=DTYPES.index(torch.float32) if backward else -1,
-    )
-    found = math.multiply_fused(*operands, bias, epilogue)
-
-    s = math.multiply(*operands, bias).double()
-    argument = (pre if backward or gated else s).double().requires_grad_()
-    value = ACTIVATIONS[name](argument)
-    (slope,), value = torch.autograd.grad(value.sum(), argument), value.detach()
-    expected = [s, s * value if gated else value]
-    if backward:
-        expected = [s * up * slope, s * value] if gated else [s * slope]
-    number = torch.finfo(dtype)
-    size = (1 + s.abs()) * (1 + up.abs()) * (1 + argument.detach().abs())
-    for index, exact in enumerate(expected):
-        output, sums, maxima = found[index::2]
-        allowed = 0.51 * number.eps * (exact.abs() + number.tiny) + 4e-7 * size
-        assert ((output - exact).abs() <= allowed).all()
-        if backward:
-            assert ((sums - exact.sum(0)).abs() <= 2e-6 * size.sum(0)).all()
-        if maxima is not None:
-            assert maxima.max() == output.abs().max()
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-def test_every_epilogue(backend, dtype, name, backward, gated):
-    check_epilogue(backend, dtype, False, name, backward, gated, (131, 328, 72))
+    for variant in range(8 * len(ACTIVATIONS)):
+        # Half of the variants ask for FP8, which only a GPU has.
+        if backend.type == "cuda" or variant % 8 < 4:
+            case = Case(131, 328, 72, str(dtype).removeprefix("torch."), variant=variant)
+            check_epilogue(case, backend)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-@pytest.mark.parametrize("shape", [(1, 8, 8), (5001, 4088, 64), (9000, 1160, 456)], ids=str)
-def test_epilogues_over_many_waves(fp8, backward, gated, shape):
-    for dtype in (torch.bfloat16, torch.float16):
-        check_epilogue(torch.device("cuda"), dtype, fp8, "gelu", backward, gated, shape)
+@pytest.mark.parametrize("variant", range(8))
+@pytest.mark.parametrize("shape", [(5001, 4088, 64), (9000, 1160, 456)], ids=str)
+def test_epilogues_over_many_waves(variant, shape):
+    with forced("hopper") as device:
+        for dtype_name in "bfloat16", "float16":
+            check_epilogue(Case(*shape, dtype_name, variant=variant), device)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)

@@ -6,33 +6,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thinly
+from layer_reference import sampled
 from recipe_reference import keep_chances, masked
-from reference import LAYOUTS, assert_product, laid_out, mlp
-from thinly import Recipe, SemiSparseLinear
-from thinly.ops import _two_four_native as native
-from thinly.recipes import _steps as steps
+from reference import mlp
+from thinly import Recipe
 
 MVUE = Recipe(weight_grad="mvue")
-
-
-def sampled(grad, seed=1, stream=0):
-    values, metadata, _ = steps.sample(grad, torch.tensor([seed], device=grad.device), stream, -1)
-    return native.unpack(values, metadata, *grad.shape[::-1]).t()
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (7, 10), (257, 36), (130, 200)], ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_two_of_four_are_kept_and_divided_by_their_chance(backend, dtype, shape, layout):
-    grad = torch.randn(shape).to(backend, dtype)
-    padded = nn.functional.pad(grad, (0, 0, 0, -len(grad) % 4))
-    sample = nn.functional.pad(sampled(laid_out(grad, layout)), (0, 0, 0, -len(grad) % 4))
-    kept, counts = sample != 0, (padded != 0).unflatten(0, (-1, 4)).sum(1)
-    assert torch.equal(kept.unflatten(0, (-1, 4)).sum(1), counts.clamp_max(2))
-    expected = padded / keep_chances(padded).nan_to_num(1)
-    number = torch.finfo(dtype)
-    torch.testing.assert_close(
-        sample[kept].double(), expected[kept], rtol=0.5 * number.eps + 1e-6, atol=number.tiny
-    )
 
 
 def test_keep_rates_match_the_formula_and_the_mean_is_unbiased(backend):
@@ -71,26 +50,6 @@ def test_inf_and_nan_are_never_dropped(backend, dtype, poison):
 def test_devices_draw_alike(dtype):
     grad = torch.randn(300, 200).to(dtype)
     assert torch.equal(sampled(grad.cuda()).cpu() != 0, sampled(grad) != 0)
-
-
-@pytest.mark.parametrize("shape", [(0, 8, 8), (1, 10, 4), (257, 10, 36), (700, 136, 200)], ids=str)
-@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
-def test_the_weight_gradient_is_the_samples_product(backend, dtype, shape, layout):
-    tokens, out_features, in_features = shape
-    layer = SemiSparseLinear(in_features, out_features, True, backend, dtype, MVUE)
-    layer.weight = nn.Parameter(laid_out(layer.weight.detach(), layout))
-    x = torch.randn(tokens, in_features).to(backend, dtype).requires_grad_()
-    y = layer(x)
-    grad = torch.randn_like(y)
-    torch.manual_seed(3)
-    y.backward(grad)
-    torch.manual_seed(3)
-    seed = torch.randint(2**63 - 1, (1,), device=backend).item()
-
-    assert_product(y, x, masked(layer.weight).t(), layer.bias)
-    assert_product(x.grad, grad, masked(layer.weight))
-    assert_product(layer.weight.grad, sampled(grad, seed).t(), x)
-    assert_product(layer.bias.grad, torch.ones(tokens, device=backend), grad)
 
 
 def weight_gradients(model, x, call=None):

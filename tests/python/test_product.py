@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from reference import LAYOUTS, assert_product, laid_out, tile_mask
+from cases import Case
+from reference import assert_product, tile_mask
 from thinly import ops
 from thinly.ops import _two_four_native as native
+from two_four_kernels import check_product
 
 
 def operands(device, dtype, tokens, out_features, in_features):
@@ -16,62 +16,14 @@ def operands(device, dtype, tokens, out_features, in_features):
     return x, ops.tile(w), w * tile_mask(w)
 
 
-def run(x, sparse, bias, column_major=False, choice=-1):
-    y = native.linear(x, sparse.packed, sparse.meta, len(sparse), bias, column_major, choice)
-    return y.t() if column_major else y
-
-
-@given(
-    tokens=st.sampled_from([0, 1, 7, 16, 64, 200, 257]),
-    out_features=st.sampled_from([0, 1, 10, 64, 136, 1000]),
-    in_features=st.sampled_from([0, 1, 4, 36, 100, 128, 200]),
-    layout=st.sampled_from(LAYOUTS),
-)
-def test_any_shape_and_layout_on_either_side(
-    backend, dtype, tokens, out_features, in_features, layout
-):
-    x, sparse, masked = operands(backend, dtype, tokens, out_features, in_features)
-    right, left = laid_out(x, layout) @ sparse.t(), sparse @ laid_out(x.t(), layout)
-    assert right.is_contiguous()
-    assert left.is_contiguous()
-    assert_product(right, x, masked.t())
-    assert_product(left, masked, x.t())
-
-
-def test_float64(backend):
-    if backend.type == "cuda":
-        pytest.skip("float64 runs only on the CPU")
-    x, sparse, masked = operands(backend, torch.float64, 70, 100, 130)
-    assert_product(x @ sparse.t(), x, masked.t())
-    assert_product(sparse @ x.t().contiguous(), masked, x.t())
-
-
-@pytest.mark.parametrize("x_layout", ["contiguous", "transposed"])
-@pytest.mark.parametrize("column_major", [False, True], ids=["rows", "columns"])
-@pytest.mark.parametrize("shape", [(8, 8, 8), (264, 328, 200), (1000, 136, 1096)], ids=str)
-def test_every_setting_on_ragged_shapes(device, dtype, x_layout, column_major, shape):
-    check_every_setting(device, dtype, x_layout, column_major, shape)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("column_major", [False, True], ids=["rows", "columns"])
 @pytest.mark.parametrize("in_features", [64, 128, 192, 448, 1024])
 def test_every_setting_over_many_waves(column_major, in_features):
     # A block takes many tiles, and the depths put the lent slots everywhere in the ring.
-    layout = "transposed" if column_major else "contiguous"
-    shape = (5000, 4424, in_features)
-    check_every_setting(torch.device("cuda"), torch.bfloat16, layout, column_major, shape)
-
-
-def check_every_setting(device, dtype, x_layout, column_major, shape):
-    x, sparse, masked = operands(device, dtype, *shape)
-    x, bias = laid_out(x, x_layout), torch.randn(shape[1]).to(device, dtype)
-    settings = native.plans(device, dtype, shape, column_major or x_layout == "transposed").sparse
-    for choice in range(-1, len(settings)):
-        y = run(x, sparse, bias, column_major, choice)
-        assert_product(y, x, masked.t(), bias)
-        # This memory may come back as the next result, so it must not hold the right answer.
-        y.fill_(torch.nan)
+    layouts = ("transposed" if column_major else "contiguous", "contiguous", "contiguous")
+    case = Case(5000, 4424, in_features, layouts=layouts, variant=int(column_major))
+    check_product(case, torch.device("cuda"))
 
 
 @pytest.mark.parametrize("tokens", [16, 64])
@@ -80,7 +32,8 @@ def check_every_setting(device, dtype, x_layout, column_major, shape):
 def test_zero_input_gives_the_bias(backend, dtype, bias_dtype, in_features, tokens):
     x, sparse, _ = operands(backend, dtype, tokens, 64, in_features)
     bias = torch.arange(64).to(backend, bias_dtype)
-    assert torch.equal(run(x.zero_(), sparse, bias), bias.to(dtype).expand(tokens, 64))
+    y = native.linear(x.zero_(), sparse.packed, sparse.meta, 64, bias, False, -1)
+    assert torch.equal(y, bias.to(dtype).expand(tokens, 64))
 
 
 def test_sums_are_kept_in_float32(backend):

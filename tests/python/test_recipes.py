@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import thinly
-from recipe_reference import assert_fp8_product, masked, through_fp8
-from reference import LAYOUTS, assert_product, laid_out, mlp, tile_mask
+from reference import assert_same, mlp, tile_mask
 from test_fusion import Gated
 from test_semi_sparse_training import OPTIMIZERS, problem, results, train
 from thinly import Recipe, SemiSparseActivationLinear
@@ -46,10 +45,6 @@ def inputs(model, *lead):
 def seeded(call, *arguments):
     torch.manual_seed(5)
     return call(*arguments)
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_every_choice_of_gradients(model):
@@ -178,37 +173,6 @@ def test_an_unknown_recipe_lists_the_choices():
         Recipe(weight_grad="sparse")
     with pytest.raises(TypeError, match="use True or False"):
         Recipe(fp8="e4m3")
-
-
-@pytest.mark.parametrize(
-    "shape", [(1, 10, 4), (7, 1000, 36), (257, 136, 100), (600, 64, 128)], ids=str
-)
-@pytest.mark.parametrize(
-    ("layout", "algorithm"), list(zip(LAYOUTS, itertools.cycle(["magnitude", "causal"])))
-)
-def test_a_sparse_input(backend, dtype, shape, layout, algorithm):
-    tokens, out_features, in_features = shape
-    layer = SemiSparseActivationLinear(
-        in_features, out_features, True, backend, dtype, Recipe(algorithm)
-    )
-    x = laid_out(torch.randn(tokens, in_features).to(backend, dtype), layout).requires_grad_()
-    pruned, y = x.detach() * tile_mask(x, algorithm), layer(x)
-    y.backward(grad := torch.randn_like(y))
-    assert_product(x.grad, grad, layer.weight)
-    assert_product(layer.weight.grad, grad.t(), pruned)
-    assert_product(layer.bias.grad, torch.ones(tokens, device=backend), grad)
-    bias, layer.bias = layer.bias, None
-    assert_product(layer(x), pruned, layer.weight.t())
-    assert_same(y, layer(x) + bias)
-
-
-def test_a_sparse_input_in_fp8(backend, dtype):
-    layer = SemiSparseActivationLinear(200, 136, False, backend, dtype, Recipe(fp8=True))
-    x = torch.randn(264, 200).to(backend, dtype)
-    pruned, y = through_fp8(masked(x)), layer(x)
-    y.backward(grad := torch.randn_like(y))
-    assert_fp8_product(y, pruned, through_fp8(layer.weight.detach()).t())
-    assert_fp8_product(layer.weight.grad, through_fp8(grad).t(), pruned)
 
 
 def test_a_sparse_input_is_ranked_before_autocast_rounds_it(device):

@@ -7,14 +7,12 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinly
-from reference import ALGORITHMS, LAYOUTS, MaskedLinear, assert_product, laid_out, tile_mask
+from reference import MaskedLinear, assert_product, laid_out, tile_mask
 from thinly import Recipe, SemiSparseLinear
 
 
@@ -33,21 +31,6 @@ def check_both_directions(layer, x, dtype, y=None, grad_layout="contiguous"):
     tokens, grads = x.to(dtype).reshape(-1, layer.in_features), grad.reshape(-1, layer.out_features)
     assert_product(dw.to(dtype), grads.t(), tokens)
     assert_product(db, torch.ones(len(grads), device=x.device), grads)
-
-
-@given(
-    lead=st.sampled_from([(), (0,), (1,), (7,), (257,), (3, 0), (2, 5), (2, 1, 3), (700,)]),
-    out_features=st.sampled_from([1, 10, 64, 1000]),
-    in_features=st.sampled_from([4, 36, 100, 128]),
-    layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 3),
-    algorithm=st.sampled_from(ALGORITHMS),
-)
-def test_any_shape_and_layout(backend, dtype, lead, out_features, in_features, layouts, algorithm):
-    layer = SemiSparseLinear(in_features, out_features, True, backend, dtype, Recipe(algorithm))
-    layer.weight = nn.Parameter(laid_out(layer.weight.detach(), layouts[0]))
-    x = torch.randn(*lead, in_features).to(backend, dtype)
-    x = (laid_out(x, layouts[1]) if lead else x).requires_grad_()
-    check_both_directions(layer, x, dtype, grad_layout=layouts[2])
 
 
 @pytest.mark.parametrize("shape", [(5000, 456), (513, 4100), (70_000, 72), (900, 1001)], ids=str)

@@ -1,4 +1,4 @@
-"""Every GPU kernel and setting for fixed patterns, and expansion, each against fp64."""
+"""The GPU's kernels for fixed patterns, on problems too large or too rare to be drawn at random."""
 
 import itertools
 
@@ -6,16 +6,15 @@ import pytest
 import torch
 
 import thinly
+from pattern_kernels import BLOCKS, check_every_way, every_way
 from patterns import (
     KINDS,
     assert_sampled,
-    expands_on_gpu,
     layer_and_twin,
     random_mask,
-    spare_slots,
     spread,
 )
-from reference import LAYOUTS, assert_product, laid_out
+from reference import assert_product
 from thinly._library import forced_backend
 from thinly.ops import _planned
 from thinly.ops._planned import LINEAR, SAMPLED, TRANSPOSED
@@ -23,7 +22,6 @@ from thinly.ops._planned import LINEAR, SAMPLED, TRANSPOSED
 pytestmark = pytest.mark.gpu
 
 NARROW = [torch.float16, torch.bfloat16]
-SIDES = 16, 32, 64, 128
 
 
 @pytest.fixture(params=["portable", "hopper"])
@@ -32,77 +30,7 @@ def gpu(request):
         yield torch.device("cuda")
 
 
-def every_way(pattern, product, dtype, tokens):
-    """Makes each kernel and setting the plan in turn, and yields its name."""
-    key = _planned.problem_of(pattern, product, dtype, tokens)
-    ways = _planned.sparse_choices(pattern, product, dtype, tokens)
-    assert ways
-    for name, choice in {**ways, "expand": (_planned.EXPAND, 0)}.items():
-        _planned.choices[key] = choice
-        assert _planned.plan(pattern, product, dtype, tokens)[:2] == choice
-        yield name
-    del _planned.choices[key]
-
-
-def check_every_way(layer, weight, mask, tokens, layouts=("contiguous",) * 2, column_major=False):
-    """The three products, twice each for their bits. Returns the kernels' names."""
-    pattern, values, dtype = layer._pattern(), layer.values.detach(), weight.dtype
-    values[spare_slots(mask, layer)] = torch.nan
-    grad, x = (
-        laid_out(weight.new_empty(tokens, features).normal_(), layout)
-        for features, layout in zip(mask.shape, layouts, strict=True)
-    )
-
-    def linear(operand, bias, transposed):
-        y = _planned.linear(pattern, values, operand, bias, transposed, column_major)
-        return y.t() if column_major else y
-
-    def check_output(y):
-        assert_product(y, x, weight.t(), bias, rounded_first=expands_on_gpu(layer, x))
-
-    def check_sampled(result):
-        assert_sampled(spread(result, mask, layer), mask, grad.t(), x)
-        assert not result[spare_slots(mask, layer)].any()
-
-    bias = layer.bias.detach()
-    products = {
-        LINEAR: (lambda: linear(x, bias, False), check_output),
-        TRANSPOSED: (lambda: linear(grad, None, True), lambda y: assert_product(y, grad, weight)),
-        SAMPLED: (lambda: _planned.sampled(pattern, grad, x), check_sampled),
-    }
-    names, faults = set(), []
-    for product, (run, check) in products.items():
-        for name in every_way(pattern, product, dtype, tokens):
-            names.add(name)
-            result = run()
-            try:
-                check(result)
-                assert torch.equal(run(), result)
-            except AssertionError as error:
-                faults.append(f"{name}, product {product}: {error}")
-    assert not faults, f"{tuple(mask.shape)}, {tokens} tokens, {layouts}: {faults}"
-    return names
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(10, 4), (70, 36), (150, 709), (1100, 1344)], ids=str)
-def test_ragged_shapes(gpu, dtype, kind, shape):
-    layer, twin, mask = layer_and_twin(kind, *shape, gpu, dtype)
-    for tokens in 1, 3, 13, 70, 257:
-        check_every_way(layer, twin.weight, mask, tokens)
-
-
-@pytest.mark.parametrize("kind", ["bitmask", "2:4", "block"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(gpu, dtype, kind, layout):
-    layer, twin, mask = layer_and_twin(kind, 136, 192, gpu, dtype)
-    for tokens, other in (7, "contiguous"), (72, "transposed"), (130, layout):
-        for column_major in False, True:
-            layouts = (layout, other) if column_major else (other, layout)
-            check_every_way(layer, twin.weight, mask, tokens, layouts, column_major)
-
-
-@pytest.mark.parametrize("block", list(itertools.product(SIDES, SIDES)), ids=str)
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_every_block_size(gpu, dtype, block):
     for rows, cols in (5 * block[0], 9 * block[1]), (4 * block[0] - 8, 5 * block[1] - 8):
         mask = random_mask("block", rows, cols, block)
@@ -136,7 +64,7 @@ def test_few_tokens_at_a_language_models_sizes(gpu, kind, shape):
     layer, twin, mask = layer_and_twin(kind, *shape, gpu, torch.bfloat16)
     for tokens in 1, 16:
         names = check_every_way(layer, twin.weight, mask, tokens)
-        assert any(name.startswith("few-tokens") for name in names)
+        assert any(name.startswith("linear few-tokens") for name in names)
 
 
 @pytest.mark.parametrize("narrow", NARROW, ids=str)
@@ -162,14 +90,6 @@ def test_inf_reaches_every_kernels_result(gpu, dtype, kind):
             y = layer(x)
             assert not y[-1, mask[:, col]].isfinite().any(), name
             assert y[:-1].isfinite().all(), name
-
-
-@pytest.mark.parametrize("kind", ["bitmask", "2:4", "block"])
-def test_values_inside_a_flat_buffer(kind):
-    layer, twin, mask = layer_and_twin(kind, 64, 192, "cuda", torch.bfloat16)
-    flat = layer.values.new_zeros(layer.values.numel() + 1)
-    layer.values.data = flat[1:].view_as(layer.values).copy_(layer.values.data)
-    check_every_way(layer, twin.weight, mask, 5)
 
 
 @pytest.mark.parametrize("kind", ["csr", "bitmask", "2:4", "block"])
@@ -274,4 +194,4 @@ def test_long_gaps_between_kept_weights(gpu, dtype, one_in):
     mask = torch.rand(90, 9000) < 1 / one_in
     mask[::3] = torch.rand(30, 9000) < 0.3
     layer, twin, mask = layer_and_twin("bitmask", 90, 9000, gpu, dtype, mask)
-    assert "gaps by 1" in check_every_way(layer, twin.weight, mask, 2)
+    assert "linear gaps by 1" in check_every_way(layer, twin.weight, mask, 2)

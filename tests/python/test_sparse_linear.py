@@ -7,27 +7,17 @@ import torch
 from torch import nn
 
 import thinly
+from layer_reference import check_layer
 from patterns import (
     FORMATS,
     KINDS,
-    check_layer,
     layer_and_twin,
     random_mask,
-    spare_slots,
     spread,
 )
 from reference import LAYOUTS, assert_product, laid_out
 from thinly import SparseLinear
 from thinly.ops import _by_torch, _planned
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_products_match_fp64(backend, dtype, kind):
-    for rows, cols in (10, 4), (70, 36), (1000, 100), (150, 709):
-        layer, twin, mask = layer_and_twin(kind, rows, cols, backend, dtype)
-        layer.values.data[spare_slots(mask, layer)] = torch.nan
-        for tokens in 0, 1, 7, 20, 257:
-            check_layer(layer, twin.weight, mask, torch.randn(tokens, cols).to(backend, dtype))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -13,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from patterns import FORMATS, KINDS, check_layer, layer_and_twin, random_mask, spread
+from layer_reference import check_layer
+from patterns import FORMATS, KINDS, layer_and_twin, random_mask, spread
 from reference import assert_product
 from thinly import SparseLinear
 from thinly.ops import _derived, _planned

@@ -6,31 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from reference import ALGORITHMS, LAYOUTS, bitmask_of, laid_out, tile_mask
+from reference import ALGORITHMS, assert_same, bitmask_of, tile_mask
 from thinly import ops
+from two_four_kernels import assert_holds
 
 TORCH_NAMES = {
     "magnitude": "largest_abs_values_greedy",
     "signed": "largest_values_greedy",
     "causal": "causal1122",
 }
-AWKWARD = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, -1e-7, torch.inf, -torch.inf, torch.nan, -torch.nan]
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def assert_holds(sparse, x, mask):
-    assert_same(sparse.mask(), mask)
-    assert_same(sparse.bitmask, bitmask_of(mask))
-    assert_same(sparse.to_dense(), torch.where(mask, x, 0))
-    assert_same(sparse.t().mask(), mask.t())
-    assert_same(sparse.t().bitmask, bitmask_of(mask.t()))
-    assert_same(sparse.t().to_dense(), torch.where(mask, x, 0).t())
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -40,30 +25,6 @@ def test_masks_equal_pytorchs(backend, dtype, algorithm):
     name = TORCH_NAMES[algorithm]
     assert np.array_equal(sparse.mask().cpu(), fixture[f"{name}_mask"])
     assert np.array_equal(sparse.bitmask.cpu(), fixture[f"{name}_bitmask"])
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@given(
-    rows=st.integers(0, 150),
-    cols=st.integers(0, 200),
-    layout=st.sampled_from(LAYOUTS),
-    awkward=st.booleans(),
-    seed=st.integers(0, 2**31),
-)
-def test_any_matrix_follows_the_rule_and_survives_packing(
-    device, dtype, algorithm, rows, cols, layout, awkward, seed
-):
-    torch.manual_seed(seed)
-    x = torch.randn(rows, cols)
-    if awkward:
-        x = torch.tensor(AWKWARD)[torch.randint(len(AWKWARD), x.shape)]
-    x = laid_out(x.to(device, dtype), layout)
-    mask = tile_mask(x, algorithm)
-    assert_holds(ops.tile(x, algorithm), x, mask)
-
-    other = laid_out(torch.randn_like(x), layout)
-    assert_holds(ops.apply(other, bitmask_of(mask)), other, mask)
-    assert_same(ops.apply_dense(x, bitmask_of(mask)), torch.where(mask, x, 0))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import thinly
-from patterns import KINDS, check_layer, layer_and_twin, random_mask
+from layer_reference import check_layer
+from patterns import KINDS, layer_and_twin, random_mask
 from reference import assert_product
 from thinly._timer import Timer
 from thinly.compat import sparta
