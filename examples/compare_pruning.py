@@ -1,13 +1,16 @@
-"""What pruning costs a language model: the perplexity table of docs/real-models.md.
+"""What pruning costs a language model: the perplexity table of docs/performance.md.
 
 Each pruned model is scored packed, as its masked dense twin, and after a short fine-tune. Figures
 and pruned weights are kept in --out, so a run that is started again does only what is missing.
+The figures also go into a results file of `thinly bench`.
 
     python examples/compare_pruning.py --train valid.txt --test test.txt --out comparison
 """
 
 import copy
 import json
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +20,8 @@ from finetune_pruned import fine_tune
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import thinly
+from thinly.bench import results
+from thinly.bench.cases import Amount
 from thinly.language import context_of, perplexity, read_text, spread, tokenize, windows
 
 ROWS = {
@@ -29,6 +34,12 @@ ROWS = {
     "sparsegpt-2of4": thinly.SparseGPT("2:4"),
 }
 COLUMNS = ["packed", "twin", "fine-tuned"]
+# The most that one row's perplexity may be over another's.
+LIMITS = [("sparsegpt-50", "dense", 1.5)] + [
+    (f"{method}-{pattern}", f"magnitude-{pattern}", 1.0)
+    for method in ("wanda", "sparsegpt")
+    for pattern in ("50", "2of4")
+]
 
 
 def pruned(dense: Any, row: str, calibration: list[torch.Tensor], folder: Path) -> Any:
@@ -45,6 +56,26 @@ def pruned(dense: Any, row: str, calibration: list[torch.Tensor], folder: Path) 
     return model
 
 
+def amounts(scores: dict[str, dict[str, float]]) -> Iterator[Amount]:
+    """Every perplexity, and the limits that the project holds them to."""
+    for row, figures in scores.items():
+        yield from (Amount(f"{row}: {column}", value) for column, value in figures.items())
+    packed = {row: figures["packed"] for row, figures in scores.items() if "packed" in figures}
+    for row, other, limit in LIMITS:
+        if row in packed and other in packed:
+            yield Amount(f"{row} over {other}", packed[row] / packed[other], "x", limit)
+    if gaps := [abs(packed[r] / scores[r]["twin"] - 1) for r in packed if "twin" in scores[r]]:
+        yield Amount("the largest gap to a twin", 100 * max(gaps), "%", limit=0.1)
+
+
+def command_of(model: str, train: str, test: str, tokens: int, windows: int, steps: int) -> str:
+    model = "FOLDER" if Path(model).exists() else model
+    return (
+        f"python examples/compare_pruning.py --model {model} --train {train} --test {test} "
+        f"--test-tokens {tokens} --calibration-windows {windows} --steps {steps} --out comparison"
+    )
+
+
 def main(
     train: Annotated[Path, typer.Option(help="Text to calibrate and fine-tune on.")],
     test: Annotated[Path, typer.Option(help="Text to score.")],
@@ -55,15 +86,18 @@ def main(
     test_tokens: int = 32768,
     calibration_windows: int = 16,
     steps: int = 24,
+    json_path: Annotated[Path, typer.Option("--json")] = results.DEFAULT_PATH,
 ) -> None:
     if unknown := {*rows} - {*ROWS} | {*columns} - {*COLUMNS}:
         raise typer.BadParameter(f"{min(unknown)} is none of {', '.join([*ROWS, *COLUMNS])}")
     settings = [model_name, train.name, test.name, test_tokens, calibration_windows, steps]
-    results = out / "perplexity.json"
-    stored = json.loads(results.read_text()) if results.exists() else {"settings": settings}
+    progress = out / "perplexity.json"
+    stored = json.loads(progress.read_text()) if progress.exists() else {"settings": settings}
     if stored["settings"] != settings:
         raise typer.BadParameter(f"{out} holds a run with other settings; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
+    results.read_for_update(json_path)
+    began = time.perf_counter()
 
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     dense = AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
@@ -77,7 +111,7 @@ def main(
         for column in columns:
             if column in figures or (row, column) == ("dense", "twin"):
                 continue
-            results.write_text(json.dumps(stored, indent=1) + "\n")
+            progress.write_text(json.dumps(stored, indent=1) + "\n")
             model = pruned(dense, row, spread(whole, calibration_windows), out)
             if column == "twin":
                 thinly.densify(model)
@@ -92,8 +126,13 @@ def main(
                     save_strategy="no",
                 )
             figures[column] = perplexity(model, scored)
-            results.write_text(json.dumps(stored, indent=1) + "\n")
+            progress.write_text(json.dumps(stored, indent=1) + "\n")
         print(row, *(f"{column} {value:.3f}" for column, value in figures.items()), sep="   ")
+    seconds, done = time.perf_counter() - began, {row: stored[row] for row in ROWS if row in stored}
+    entry = results.Entry.of(
+        "perplexity", dense.device, command_of(*settings), seconds, [*amounts(done)]
+    )
+    results.record(json_path, [entry])
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ Python source installed beside torch, and a run sees no byte twice if there is e
 """
 
 import argparse
-import json
 import math
-import statistics
+import shlex
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -23,11 +23,13 @@ from torch import Tensor, nn
 
 import thinly
 from thinly import Recipe
-from thinly._machine import device_name
+from thinly.bench import results
+from thinly.bench.cases import Amount
 from thinly.demo.model import ByteGPT
 
 FASTEST = Recipe(weight_grad="mvue", fp8=True)
 SCORES_PER_RUN = 6
+SIZES = {"width": 2560, "depth": 2, "context": 128, "batch": 128, "steps": 400}
 
 
 @dataclass(frozen=True)
@@ -172,11 +174,10 @@ def seconds_to_reach(target: float, first: Run, second: Run) -> float | None:
     return first.seconds[-1] * (second.seconds[-1] / first.seconds[-1]) ** share
 
 
-def compare(options: argparse.Namespace) -> tuple[list[Run], dict[str, float | None]]:
-    """All the runs, and each recipe's speed to equal loss over its baseline."""
+def compare(options: argparse.Namespace) -> list[Run]:
+    """Each baseline, and each recipe at two lengths. Two dense seeds show the noise."""
     data = load_batches(options)
     runs: list[Run] = []
-    speedups: dict[str, float | None] = {}
     wanted = {*options.variants, *(VARIANTS[name].baseline for name in options.variants)}
     for name, variant in VARIANTS.items():
         if name not in wanted:
@@ -184,18 +185,48 @@ def compare(options: argparse.Namespace) -> tuple[list[Run], dict[str, float | N
         runs.append(first := train(Run(name, options.steps, 0), options, *data))
         if name == "dense":
             runs.append(train(Run(name, options.steps, 1), options, *data))
-        if variant.baseline is None:
+        if variant.baseline is not None:
+            length = 1.3 if first.losses[-1] > end_of(variant.baseline, runs)[1] else 0.8
+            runs.append(train(Run(name, round(length * options.steps), 0), options, *data))
+    return runs
+
+
+def end_of(baseline: str, runs: list[Run]) -> tuple[float, float]:
+    """The seconds and the loss, as means over the seeds."""
+    own = [run for run in runs if run.variant == baseline]
+    return fmean(run.seconds[-1] for run in own), fmean(run.losses[-1] for run in own)
+
+
+def figures(runs: list[Run]) -> Iterator[Amount]:
+    for name, variant in VARIANTS.items():
+        own = [run for run in runs if run.variant == name]
+        if own and name == "dense":
+            yield Amount("loss between the dense seeds", abs(own[0].losses[-1] - own[1].losses[-1]))
+        if not own or variant.baseline is None:
             continue
-        dense = [run for run in runs if run.variant == variant.baseline]
-        target = statistics.fmean(run.losses[-1] for run in dense)
-        dense_seconds = statistics.fmean(run.seconds[-1] for run in dense)
-        length = 1.3 if first.losses[-1] > target else 0.8
-        runs.append(train(Run(name, round(length * options.steps), 0), options, *data))
-        seconds = seconds_to_reach(target, first, runs[-1])
-        speedups[name] = seconds and dense_seconds / seconds
-        outcome = f"{seconds:.1f} s, {speedups[name]:.2f}x dense" if seconds else "not reached"
-        print(f"  time to a loss of {target:.4f}: {outcome}")
-    return runs, speedups
+        dense_seconds, target = end_of(variant.baseline, runs)
+        yield Amount(f"{name}: step speed", dense_seconds / own[0].seconds[-1], "x")
+        if seconds := seconds_to_reach(target, *own):
+            yield Amount(f"{name}: steps needed", seconds / own[0].seconds[-1], "x")
+            yield Amount(f"{name}: speed to equal loss", dense_seconds / seconds, "x")
+
+
+def curves(runs: list[Run]) -> dict[str, list[list[float]]]:
+    return {
+        f"{run.variant}: {run.steps} steps, seed {run.seed}": [
+            [round(x, 4) for x in point] for point in zip(run.seconds, run.losses, strict=True)
+        ]
+        for run in runs
+    }
+
+
+def command_of(options: argparse.Namespace) -> str:
+    words = ["python", "examples/train_gpt.py"]
+    for name in (*SIZES, "learning_rate"):
+        words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
+    if options.variants != list(VARIANTS):
+        words += ["--variants", *options.variants]
+    return shlex.join(words + (["--data", "FOLDER"] if options.data else []))
 
 
 def plot(runs: list[Run], path: Path) -> None:
@@ -216,28 +247,32 @@ def plot(runs: list[Run], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    sizes = {"width": 2560, "depth": 2, "context": 128, "batch": 128, "steps": 400}
-    for name, default in sizes.items():
+    for name, default in SIZES.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--data", type=Path, help="a folder of .py files")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--out", default="thinly-gpt", help="the stem of the .png and the .json")
+    parser.add_argument(
+        "--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--plot", type=Path, default="thinly-gpt.png")
+    parser.add_argument("--json", type=Path, default=results.DEFAULT_PATH, help="the results file")
     options = parser.parse_args()
-    if options.width % 64 or min(getattr(options, name) for name in sizes) < 1:
+    if options.width % 64 or min(getattr(options, name) for name in SIZES) < 1:
         parser.error("sizes must be positive, and --width a multiple of 64")
 
-    runs, speedups = compare(options)
-    results = {
-        "device": device_name(torch.device(options.device)),
-        "sizes": {name: getattr(options, name) for name in sizes},
-        "speedups": speedups,
-        "runs": [asdict(run) for run in runs],
-    }
-    Path(f"{options.out}.json").write_text(json.dumps(results) + "\n")
-    plot(runs, Path(f"{options.out}.png"))
-    print(f"The plot is in {options.out}.png, and the figures in {options.out}.json.")
+    results.read_for_update(options.json)
+
+    began = time.perf_counter()
+    runs = compare(options)
+    suite, seconds = f"time-to-loss, width {options.width}", time.perf_counter() - began
+    entry = results.Entry.of(suite, options.device, command_of(options), seconds, [*figures(runs)])
+    results.record(options.json, [replace(entry, curves=curves(runs))])
+    plot(runs, options.plot)
+    for amount in entry.amounts:
+        print(f"{amount.name:50} {amount.outcome}")
+    print("A recipe with no speed to equal loss did not reach its baseline's loss.")
+    print(f"The plot is in {options.plot}, and the figures in {options.json}.")
 
 
 if __name__ == "__main__":

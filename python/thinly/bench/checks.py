@@ -1,7 +1,8 @@
 """Checks that a variant computes the right thing before it is timed."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,18 @@ from torch import Tensor, nn
 from thinly.bench.cases import BenchmarkError
 from thinly.convert.densify import densify
 from thinly.recipe import Recipe
+
+
+@contextlib.contextmanager
+def wide_sums() -> Iterator[None]:
+    """For checking a layer that expands: cuBLAS may otherwise add up split sums in bf16."""
+    matmul = torch.backends.cuda.matmul
+    allowed = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        matmul.allow_bf16_reduced_precision_reduction = allowed
 
 
 def check_product(name: str, y: Tensor, x: Tensor, w: Tensor) -> None:

@@ -2,14 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError
-from thinly.bench.checks import check_alike, check_product
+from thinly.bench.checks import check_alike, check_product, wide_sums
 from thinly.bench.passes import Passes, rotation
 from thinly.layers.sparse_linear import SparseLinear
 from thinly.ops import _planned
@@ -19,6 +20,7 @@ from thinly.ops._pattern import Pattern
 _WEIGHT_COPIES = 12
 
 Rule = Callable[[Tensor], Tensor]
+Forward = Callable[[Tensor], Tensor]
 
 
 def layers(
@@ -59,36 +61,49 @@ def never_expanding(
         _planned.choices.pop(key, None)
 
 
-@torch.no_grad()
 def time_forward(
     timer: Timer,
     dense: nn.Linear,
     sparse: nn.Module,
     tokens: int,
-    peers: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+    peers: Mapping[str, Forward] | None = None,
 ) -> dict[str, float]:
-    """With inputs, or weights where they are larger, rotated out of L2."""
-    weight = dense.weight
-    if tokens >= len(weight) // 8:
-        inputs, copies = rotation(tokens * dense.in_features * weight.element_size()), 1
-    else:
-        inputs, copies = 1, _WEIGHT_COPIES
-    xs = [weight.new_empty(tokens, dense.in_features).normal_() for _ in range(inputs)]
-    sides: dict[str, list[Callable[[Tensor], Tensor]]] = {
-        "dense": [unpruned(dense) for _ in range(copies)],
-        SUBJECT: [sparse, *(copy.deepcopy(sparse) for _ in range(copies - 1))],
-        **{name: [peer] for name, peer in (peers or {}).items()},
+    """At many tokens, with inputs rotated out of L2."""
+    sides: dict[str, Forward] = {"dense": unpruned(dense), SUBJECT: sparse, **(peers or {})}
+    inputs = rotation(tokens * dense.in_features * dense.weight.element_size())
+    return _time_sides(
+        timer, dense.weight, {n: [side] for n, side in sides.items()}, tokens, inputs
+    )
+
+
+def time_few_tokens(
+    timer: Timer, dense: nn.Linear, sparse: nn.Module, counts: Iterable[int]
+) -> dict[int, dict[str, float]]:
+    """At each number of tokens, in short bursts, with weights rotated out of L2."""
+    timer = replace(timer, burst_seconds=timer.burst_seconds / 4)
+    sides: dict[str, Sequence[Forward]] = {
+        "dense": [unpruned(dense) for _ in range(_WEIGHT_COPIES)],
+        SUBJECT: [sparse, *(copy.deepcopy(sparse) for _ in range(_WEIGHT_COPIES - 1))],
     }
+    return {tokens: _time_sides(timer, dense.weight, sides, tokens, 1) for tokens in counts}
+
+
+@torch.no_grad()
+def _time_sides(
+    timer: Timer, weight: Tensor, sides: Mapping[str, Sequence[Forward]], tokens: int, inputs: int
+) -> dict[str, float]:
+    xs = [weight.new_empty(tokens, weight.shape[1]).normal_() for _ in range(inputs)]
     variants: dict[str, Variant] = {}
     for name, side in sides.items():
         if name != "dense":
-            check_product(name, side[0](xs[0]), xs[0], weight)
+            with wide_sums():
+                check_product(name, side[0](xs[0]), xs[0], weight)
         variants[name] = lambda i, s=side: s[i % len(s)](xs[i % inputs])  # type: ignore[misc]
-    return timer.measure(variants, calls=max(inputs, copies))
+    return timer.measure(variants, calls=max(inputs, len(sides[SUBJECT])))
 
 
 def time_both_ways(
-    timer: Timer, dense: nn.Linear, sparse: SparseLinear, tokens: int
+    timer: Timer, dense: nn.Linear, sparse: SparseLinear, tokens: int, graph: bool = True
 ) -> dict[str, float]:
     passes = Passes.random(dense.weight, (tokens, dense.out_features, dense.in_features))
     expected, results = passes.run(dense), passes.run(sparse)
@@ -96,4 +111,4 @@ def time_both_ways(
     if results[2].shape != expected[2].shape:
         raise BenchmarkError("the gradient of the values has the wrong shape")
     check_alike(SUBJECT, results, expected, 2 * torch.finfo(dense.weight.dtype).eps)
-    return passes.measure(timer, {"dense": unpruned(dense), SUBJECT: sparse})
+    return passes.measure(timer, {"dense": unpruned(dense), SUBJECT: sparse}, graph)

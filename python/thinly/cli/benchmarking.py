@@ -1,5 +1,6 @@
 """`thinly bench`."""
 
+import traceback
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,15 +10,17 @@ import torch
 import typer
 from rich.console import Console
 
-from thinly._machine import device_name
 from thinly._timer import Timer
-from thinly.bench import output, shape
-from thinly.bench.cases import Case, Suite
-from thinly.bench.csr_peer import read_dlmc
-from thinly.bench.suites import SUITES, cpu, csr
+from thinly.bench import results, running, shape, tables
+from thinly.bench.cases import BenchmarkError, Suite
+from thinly.bench.dlmc import read_dlmc
+from thinly.bench.suites import SUITES
 from thinly.cli.options import DTYPES, DeviceOption, Precision, chosen_device, new_console
 
-_READ_DLMC = {"cpu": cpu.run, "csr": csr.run}
+_DATA = "--data DLMC_FOLDER"
+
+# By name: a suite, and the arguments with which anyone can run it again.
+_Runs = dict[str, tuple[Suite, str]]
 
 
 def bench(
@@ -32,48 +35,44 @@ def bench(
         Precision | None, typer.Option(help="For --shape. By default bf16, or fp32 on the CPU.")
     ] = None,
     json: Annotated[
-        Path, typer.Option(help="The results file. Other suites' results in it are kept.")
-    ] = Path("thinly-bench.json"),
+        Path, typer.Option(help="The results file. Other suites and machines in it are kept.")
+    ] = results.DEFAULT_PATH,
     data: Annotated[
         Path | None, typer.Option(help="For the cpu and csr suites: a folder of DLMC patterns.")
     ] = None,
+    merge: Annotated[
+        list[Path] | None, typer.Option(help="A results file from another machine, to add.")
+    ] = None,
+    floors: Annotated[
+        bool, typer.Option("--floors", help="List each floor in the results as held or missed.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only check the suites' results, and record nothing.")
+    ] = False,
     device: DeviceOption = None,
 ) -> None:
     """Check thinly's results, and time it beside its peers."""
     console, where = new_console(), chosen_device(device)
-    chosen = _named_suites(suites or [], where)
-    if data is not None:
-        readers = {name: run for name, run in _READ_DLMC.items() if name in chosen}
-        if not readers:
-            raise ValueError(
-                "only the cpu and csr suites read --data; run `thinly bench cpu --data FOLDER`"
-            )
-        patterns = read_dlmc(data)
-        for name, run in readers.items():
-            chosen[name] = replace(chosen[name], run=partial(run, dlmc=patterns))
+    runs = _named_runs(suites or [], where, data)
     if layer is not None:
-        sizes = shape.parse_shape(layer)
-        precision = dtype.value if dtype else "bf16" if where.type == "cuda" else "fp32"
-        chosen["shape"] = Suite(
-            "{} tokens through a {} x {} layer in ".format(*sizes) + precision,
-            lambda timer: shape.run(timer, sizes, DTYPES[precision]),
-            where.type,
-        )
-    if not chosen:
+        runs["shape"] = _shape_run(layer, dtype, where)
+    if not (runs or merge or floors):
         for name, suite in SUITES.items():
             console.print(f"{name:12} {suite.summary}")
         console.print("\nRun `thinly bench SUITE...`, or `thinly bench --shape TOKENS,OUT,IN`.")
         return
-    output.read_results(json)
-    for name, suite in chosen.items():
-        cases = _run_suite(console, name, suite, json)
-        if name == "shape":
-            console.print(shape.verdict(cases))
-    console.print(f"The results are in {json}.")
+    results.read_for_update(json)
+    if merge:
+        results.record(json, [entry for path in merge for entry in results.read(path)])
+    _run_all(console, runs, None if check else json)
+    if merge or (runs and not check):
+        console.print(f"The results are in {json}.")
+    if floors:
+        _list_floors(console, results.read(json))
 
 
-def _named_suites(names: list[str], device: torch.device) -> dict[str, Suite]:
-    runnable = {n: s for n, s in SUITES.items() if s.device == "cpu" or device.type == "cuda"}
+def _named_runs(names: list[str], device: torch.device, data: Path | None) -> _Runs:
+    runnable = [n for n, s in SUITES.items() if s.device == "cpu" or device.type == "cuda"]
     for name in names:
         if name != "all" and name not in SUITES:
             raise ValueError(f"there is no suite {name!r}; use one of {', '.join(SUITES)}, or all")
@@ -81,14 +80,64 @@ def _named_suites(names: list[str], device: torch.device) -> dict[str, Suite]:
             raise ValueError(
                 f"`bench {name}` needs a CUDA GPU; on the CPU, use `bench cpu` or --shape"
             )
-    return runnable if "all" in names else {name: SUITES[name] for name in names}
+    runs = {name: (SUITES[name], name) for name in (runnable if "all" in names else names)}
+    if data is None:
+        return runs
+    readers = {name: SUITES[name] for name in runs if SUITES[name].reads_dlmc}
+    if not readers:
+        raise ValueError(
+            "only the cpu and csr suites read --data; run `thinly bench cpu --data FOLDER`"
+        )
+    patterns = read_dlmc(data)
+    for name, suite in readers.items():
+        runs[name] = replace(suite, run=partial(suite.run, dlmc=patterns)), f"{name} {_DATA}"
+    return runs
 
 
-def _run_suite(console: Console, name: str, suite: Suite, results: Path) -> list[Case]:
-    device = torch.device(suite.device)
-    torch.manual_seed(0)
-    with console.status(f"Running {name}"):
-        cases = list(suite.run(Timer(device)))
-    console.print(output.table(f"{suite.summary}, on {device_name(device)}", cases), "")
-    output.write_results(results, name, device, cases)
-    return cases
+def _shape_run(layer: str, dtype: Precision | None, device: torch.device) -> tuple[Suite, str]:
+    sizes = shape.parse_shape(layer)
+    precision = dtype.value if dtype else "bf16" if device.type == "cuda" else "fp32"
+    summary = "{} tokens through a {} x {} layer in ".format(*sizes) + precision
+    suite = Suite(summary, partial(shape.run, shape=sizes, dtype=DTYPES[precision]), device.type)
+    return suite, "--shape {},{},{}".format(*sizes) + f" --dtype {precision} --device {device.type}"
+
+
+def _run_all(console: Console, runs: _Runs, path: Path | None) -> None:
+    """Without a path, only checks. A suite that fails does not stop the others."""
+    failures = []
+    for name, (suite, arguments) in runs.items():
+        device = torch.device(suite.device)
+        timer = Timer(device) if path else Timer(device, burst_seconds=0, rounds=1)
+        try:
+            with console.status(f"Running {name}"):
+                entry = running.run(name, suite, timer, f"thinly bench {arguments}")
+        except Exception as error:
+            if not isinstance(error, BenchmarkError | torch.OutOfMemoryError):
+                traceback.print_exc()
+            failures.append(f"`bench {name}` failed: {error}")
+            continue
+        if path is None:
+            console.print(f"{name}: every result is right ({entry.seconds} s)")
+            continue
+        results.record(path, [entry])
+        console.print(tables.of_run(suite.summary, entry), "")
+        if name == "shape":
+            console.print(shape.verdict(entry.cases))
+    if failures:
+        raise BenchmarkError("; ".join(failures))
+
+
+def _list_floors(console: Console, entries: list[results.Entry]) -> None:
+    for machine in dict.fromkeys(str(entry.machine) for entry in entries):
+        own = [entry for entry in entries if str(entry.machine) == machine]
+        console.print(tables.of_floors(machine, own), "")
+    for name, suite in SUITES.items():
+        commands = [entry.command for entry in entries if entry.suite == name]
+        if not commands:
+            console.print(f"Not run: {name}")
+        elif suite.reads_dlmc and not any(_DATA in command for command in commands):
+            console.print(f"Not run: {name} {_DATA}")
+    verdicts = [figure.held for entry in entries for figure in entry.figures]
+    console.print(f"{verdicts.count(True)} floors held, {verdicts.count(False)} missed.")
+    if False in verdicts:
+        raise typer.Exit(1)

@@ -19,6 +19,7 @@ from thinly.bench.fixed_layers import (
 )
 from thinly.bench.passes import Passes
 from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
+from thinly.layers.sparse_linear import SparseLinear
 from thinly.ops import _planned
 from thinly.sparsifiers import Blocks, Random
 from thinly.tuning.tune import tune
@@ -36,6 +37,7 @@ def run(timer: Timer) -> Iterator[Case]:
     kinds = [(block, sparsity) for block in (16, 32, 64, 128) for sparsity in (0.5, 0.9)]
     alone, tuned = zip(*(_product(timer, like, *kind) for kind in kinds), strict=True)
     yield from alone
+    yield from tuned
     mean = geometric_mean("the product, geometric mean", alone, floor=1.15, target=1.8)
     yield replace(mean, baseline=_TRITON)
 
@@ -51,18 +53,19 @@ def run(timer: Timer) -> Iterator[Case]:
     dense, sparse = layers(like, (_SIDE, _SIDE), Blocks(0.9, 128))
     longer = _tuned(timer, "blocks of 128, 90%, 8192 tokens", dense, sparse, _TRAINING_TOKENS)
     worst = min([*tuned, fp32, longer], key=lambda case: case.speedup)
-    yield replace(worst, name=f"the worst: {worst.name}", floor=0.8, target=0.95)
+    yield replace(worst, name="the slowest tuned product", floor=0.8, target=0.95, note=worst.name)
 
 
 def _product(timer: Timer, like: Tensor, block: int, sparsity: float) -> tuple[Case, Case]:
     """The block kernel whatever planning would prefer, and then the tuned layer."""
     dense, sparse = layers(like, (_SIDE, _SIDE), Blocks(sparsity, block))
     name = f"blocks of {block}, {sparsity:.0%}"
-    with never_expanding(sparse._pattern(), _planned.LINEAR, like.dtype, _SIDE):
+    with never_expanding(sparse._pattern(), _planned.LINEAR, like.dtype, _SIDE) as kernel:
         peers = {_TRITON: _best_triton(timer, dense.weight.detach(), block)}
         times = time_forward(timer, dense, sparse, _SIDE, peers)
-    alone = Case(name, times, "dense", *_GOALS.get((block, sparsity), (None, None)))
-    return alone, _tuned(timer, name, dense, sparse, _SIDE)
+    floor, target = _GOALS.get((block, sparsity), (None, None))
+    alone = Case(name, times, "dense", floor, target, kernel)
+    return alone, _tuned(timer, name, dense, sparse, _SIDE, alone)
 
 
 def _best_triton(timer: Timer, weight: Tensor, block: int) -> Callable[[Tensor], Tensor]:
@@ -96,10 +99,22 @@ def _best_triton(timer: Timer, weight: Tensor, block: int) -> Callable[[Tensor],
     return ways[min(times, key=times.__getitem__)]
 
 
-def _tuned(timer: Timer, name: str, dense: nn.Linear, sparse: nn.Module, tokens: int) -> Case:
+def _tuned(
+    timer: Timer,
+    name: str,
+    dense: nn.Linear,
+    sparse: SparseLinear,
+    tokens: int,
+    timed: Case | None = None,
+) -> Case:
+    """`timed` is this product with one kernel, which serves if tuning picks the same."""
     tune(sparse, dense.weight.new_zeros(tokens, dense.in_features))
-    times = time_forward(timer, dense, sparse, tokens)
-    return Case(f"{name}, tuned", times, note=kernel_of(sparse, tokens))  # type: ignore[arg-type]
+    kernel = kernel_of(sparse, tokens)
+    if timed and timed.note == kernel:
+        times = {side: timed.microseconds[side] for side in ("dense", SUBJECT)}
+    else:
+        times = time_forward(timer, dense, sparse, tokens)
+    return Case(f"{name}, tuned", times, note=kernel)
 
 
 class _MaskMultiply(nn.Module):

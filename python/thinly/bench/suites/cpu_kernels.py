@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from thinly._timer import Timer
-from thinly.bench.cases import SUBJECT, Case
+from thinly.bench.cases import SUBJECT, Amount, Case
 from thinly.bench.checks import check_product
+from thinly.bench.fma_peak import fma_peak
 from thinly.bench.suites import cpu
 from thinly.ops import _pattern, _planned
 from thinly.sparsifiers import NM, Blocks, Random
@@ -20,13 +21,15 @@ _RULES = {
 }
 
 
-def run(timer: Timer) -> Iterator[Case]:
+def run(timer: Timer) -> Iterator[Case | Amount]:
+    if peak := fma_peak(cpu.in_short_bursts(timer)):
+        yield Amount("FMA peak", peak, " GFLOP/s")
     for name, rule in _RULES.items():
         weight = torch.randn(cpu.SHAPES[0])
         yield from _products(cpu.in_short_bursts(timer), name, weight * rule(weight))
 
 
-def _products(timer: Timer, name: str, weight: Tensor) -> Iterator[Case]:
+def _products(timer: Timer, name: str, weight: Tensor) -> Iterator[Case | Amount]:
     pattern = _pattern.from_mask(name, weight != 0)
     values = _planned.gather(pattern, weight)
     grad, x = (torch.randn(cpu.TOKENS, features) for features in weight.shape)
@@ -49,7 +52,8 @@ def _products(timer: Timer, name: str, weight: Tensor) -> Iterator[Case]:
         check_product(f"{name}, {result}", y, a, b)
         times = _beside_dense(timer, sparse, a, b)
         rate = 2e-3 * cpu.TOKENS * pattern.count_kept() / times[SUBJECT]
-        yield Case(f"{name}, {result}", times, note=f"{rate:.0f} GFLOP/s")
+        yield Case(f"{name}, {result}", times)
+        yield Amount(f"{name}, {result}", rate, " GFLOP/s")
 
 
 def _beside_dense(

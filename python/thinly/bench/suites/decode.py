@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import thinly
 from thinly._timer import Timer
-from thinly.bench.cases import SUBJECT, Case
+from thinly.bench.cases import SUBJECT, Amount, Case
 from thinly.bench.checks import check_alike
 
 _BLOCKS, _WIDTH, _HIDDEN, _VOCABULARY = 32, 4096, 14336, 128256
@@ -72,7 +72,7 @@ class _Model(nn.Module):
 
 
 @torch.no_grad()
-def run(timer: Timer) -> Iterator[Case]:
+def run(timer: Timer) -> Iterator[Case | Amount]:
     with timer.device:
         dense = [_Block().bfloat16() for _ in range(_BLOCKS)]
         parts = [nn.Embedding(_VOCABULARY, _WIDTH), nn.RMSNorm(_WIDTH)]
@@ -102,5 +102,6 @@ def run(timer: Timer) -> Iterator[Case]:
     times = timer.measure(
         {name: lambda _, m=model: m(token, position).argmax() for name, model in models.items()}
     )
-    note = f"{on_card:.1%} of the blocks' dense bytes on the card, {on_disk:.1%} on disk"
-    yield Case("Llama-8B, 2:4, batch 1", times, floor=1.15, target=1.4, note=note)
+    yield Case("Llama-8B, 2:4, batch 1", times, floor=1.15, target=1.4)
+    yield Amount("bytes on the card, over dense", 100 * on_card, "%", limit=57)
+    yield Amount("bytes on disk, over dense", 100 * on_disk, "%", limit=57)

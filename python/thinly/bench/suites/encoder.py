@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from thinly._timer import Timer
-from thinly.bench.cases import SUBJECT, BenchmarkError, Case
+from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_beside_twin
+from thinly.bench.workloads import transformers
 from thinly.convert.prune import prune
 from thinly.sparsifiers import Magnitude
 
@@ -19,11 +20,8 @@ SETTINGS: dict[str, Any] = {}
 
 
 def run(timer: Timer) -> Iterator[Case]:
-    try:
-        from transformers import DistilBertConfig, DistilBertModel
-    except ImportError:
-        raise BenchmarkError("this suite needs transformers: pip install transformers") from None
-    dense = DistilBertModel(DistilBertConfig(**SETTINGS)).eval()
+    hf = transformers()
+    dense = hf.DistilBertModel(hf.DistilBertConfig(**SETTINGS)).eval()
     sparse = copy.deepcopy(dense)
     kernel = prune(sparse, Magnitude(0.9)).layers[0].kernel
     ids = torch.randint(dense.config.vocab_size, (BATCH, TOKENS))

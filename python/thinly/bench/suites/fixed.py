@@ -1,7 +1,6 @@
-"""Unstructured and 2:4 `SparseLinear` layers in bf16, whole calls, beside dense."""
+"""Unstructured and 2:4 `SparseLinear` layers at training sizes, in bf16, beside dense."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -9,23 +8,15 @@ from thinly._library import forced_backend
 from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case, geometric_mean
 from thinly.bench.checks import check_product
-from thinly.bench.fixed_layers import Rule, kernel_of, layers, time_both_ways, time_forward
-from thinly.bench.suites.product import NINE_SHAPES
+from thinly.bench.fixed_layers import kernel_of, layers, time_both_ways, time_forward
+from thinly.bench.workloads import NINE_SHAPES
 from thinly.ops import tile
 from thinly.sparsifiers import NM, Magnitude
 
 _SIDE = 4096
-_LLAMA_SHAPES = [(14336, 4096), (4096, 14336)]
-
-# The name, the rule, and for each number of tokens the floor and the target.
-_FEW_TOKENS: list[tuple[str, Rule, dict[int, tuple[float, float] | tuple[None, None]]]] = [
-    ("2:4", NM(2, 4), {1: (1.3, 1.6), 8: (1.3, 1.6), 16: (1.3, 1.6), 32: (None, None)}),
-    ("70%", Magnitude(0.7), {1: (1.3, 2.2), 8: (None, None), 32: (None, None)}),
-    ("90%", Magnitude(0.9), {1: (2.0, 4.0), 8: (None, None), 32: (None, None)}),
-]
 
 
-def training(timer: Timer) -> Iterator[Case]:
+def run(timer: Timer) -> Iterator[Case]:
     like = torch.empty(0, device=timer.device, dtype=torch.bfloat16)
     for sparsity in (0.5, 0.7, 0.9, 0.95, 0.99):
         dense, sparse = layers(like, (_SIDE, _SIDE), Magnitude(sparsity), bias=True)
@@ -41,7 +32,7 @@ def training(timer: Timer) -> Iterator[Case]:
     yield from whole
     yield geometric_mean("2:4, forward, geometric mean", whole, floor=1.25, target=1.5)
     yield from portable
-    yield replace(geometric_mean("portable, geometric mean", portable, 0, 1.0), floor=None)
+    yield geometric_mean("portable, geometric mean", portable, floor=None, target=1.0)
 
 
 def _two_four(timer: Timer, like: torch.Tensor, shape: tuple[int, int, int]) -> tuple[Case, Case]:
@@ -55,15 +46,3 @@ def _two_four(timer: Timer, like: torch.Tensor, shape: tuple[int, int, int]) -> 
         check_product("portable", x @ packed, x, packed.t().to_dense())
         alone = timer.measure({"dense": lambda _: x @ weight.t(), SUBJECT: lambda _: x @ packed})
     return Case(f"2:4, forward, {name}", times), Case(f"portable product, {name}", alone)
-
-
-def few_tokens(timer: Timer) -> Iterator[Case]:
-    like = torch.empty(0, device=timer.device, dtype=torch.bfloat16)
-    timer = replace(timer, burst_seconds=timer.burst_seconds / 4)
-    for name, rule, goals in _FEW_TOKENS:
-        for shape in _LLAMA_SHAPES:
-            dense, sparse = layers(like, shape, rule)
-            for tokens, (floor, target) in goals.items():
-                times = time_forward(timer, dense, sparse, tokens)
-                label = "{}, {} x {}, tokens {}".format(name, *shape, tokens)
-                yield Case(label, times, "dense", floor, target, kernel_of(sparse, tokens))

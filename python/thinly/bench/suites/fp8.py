@@ -10,7 +10,7 @@ from thinly.bench import dense_fp8
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_alike
 from thinly.bench.passes import rotation
-from thinly.bench.suites.product import NINE_SHAPES
+from thinly.bench.workloads import NINE_SHAPES
 from thinly.recipes._arithmetic import Fp8, Wanted
 from thinly.recipes._steps import fp8_obstacle
 

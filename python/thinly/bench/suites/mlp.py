@@ -3,17 +3,11 @@
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.passes import Passes
-
-VIT_SHAPE = (44160, 1024, 1024)
-
-
-def vit_mlp() -> nn.Sequential:
-    return nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+from thinly.bench.workloads import VIT_SHAPE, vit_mlp
 
 
 def run(timer: Timer) -> Iterator[Case]:

@@ -12,20 +12,8 @@ from thinly._timer import Timer, Variant
 from thinly.bench.cases import SUBJECT, BenchmarkError, Case, geometric_mean
 from thinly.bench.checks import check_product
 from thinly.bench.passes import rotation
+from thinly.bench.workloads import NINE_SHAPES
 from thinly.ops._two_four_native import plans
-
-# Tokens, out, in: the layers of DINOv2-L, ViT-L and Llama-8B, and a cube.
-NINE_SHAPES = [
-    (8224, 1024, 1024),
-    (8224, 4096, 1024),
-    (8224, 1024, 4096),
-    (44160, 4096, 1024),
-    (44160, 1024, 4096),
-    (8192, 4096, 4096),
-    (8192, 14336, 4096),
-    (8192, 4096, 14336),
-    (8192, 8192, 8192),
-]
 
 
 def run(timer: Timer) -> Iterator[Case]:

@@ -4,15 +4,14 @@ import copy
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from thinly._timer import Timer
 from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_alike, check_product
 from thinly.bench.dense_fp8 import fp8_copy
 from thinly.bench.passes import Passes
-from thinly.bench.suites.mlp import VIT_SHAPE, vit_mlp
+from thinly.bench.workloads import VIT_SHAPE, SwiGlu, vit_mlp
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear
 from thinly.ops import tile
 from thinly.recipe import Recipe
@@ -28,17 +27,6 @@ _GOALS = {
     "ViT-L, sparse activation": (0.93, 1.02),
     "Llama-8B, fused, MVUE, FP8": (1.7, 2.2),
 }
-
-
-class SwiGlu(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.gate = nn.Linear(width, hidden, bias=False)
-        self.up = nn.Linear(width, hidden, bias=False)
-        self.down = nn.Linear(hidden, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 def run(timer: Timer) -> Iterator[Case]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from thinly._timer import Timer, Variant
-from thinly.bench.cases import SUBJECT, BenchmarkError, Case
+from thinly.bench.cases import SUBJECT, Case
 from thinly.bench.checks import check_beside_twin
+from thinly.bench.workloads import transformers
 from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
 from thinly.recipe import Recipe
@@ -53,15 +54,14 @@ def run(timer: Timer) -> Iterator[Case]:
     times = timer.measure(steps | {"fastest": converted(Recipe(weight_grad="mvue", fp8=True))})
     fastest = {"dense": times["dense"], SUBJECT: times.pop("fastest")}
     yield Case("DINOv2-L, CUDA graph", times, floor=1.03, target=1.06)
-    yield Case("the same, MLPs fused with MVUE and FP8", fastest, floor=1.15, target=1.30)
+    yield Case(
+        "DINOv2-L, CUDA graph, MLPs fused with MVUE and FP8", fastest, floor=1.15, target=1.30
+    )
 
 
 def _model(device: torch.device) -> nn.Module:
-    try:
-        from transformers import Dinov2Config, Dinov2Model
-    except ImportError:
-        raise BenchmarkError("this suite needs transformers: pip install transformers") from None
-    config = Dinov2Config(
+    hf = transformers()
+    config = hf.Dinov2Config(
         hidden_size=_WIDTH,
         num_hidden_layers=24,
         num_attention_heads=16,
@@ -69,4 +69,4 @@ def _model(device: torch.device) -> nn.Module:
         image_size=518,
     )
     with device:
-        return Dinov2Model(config).half().train()
+        return hf.Dinov2Model(config).half().train()

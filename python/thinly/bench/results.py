@@ -1,0 +1,152 @@
+"""The results file: for each suite, the latest run on each machine, with the newest last."""
+
+import contextlib
+import json
+import os
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import thinly
+from thinly._machine import processor_name
+from thinly.bench.cases import Amount, Case
+from thinly.ops._two_four_native import plans
+
+DEFAULT_PATH = Path("thinly-bench.json")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor has `threads`. A card has a `host`, whose speed matters to eager cases."""
+
+    name: str
+    instruction_set: str
+    threads: int | None = None
+    host: str | None = None
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Machine":
+        if device.type != "cuda":
+            kernels = plans(device, torch.bfloat16).kernel
+            return cls(processor_name(), kernels, torch.get_num_threads())
+        major, minor = torch.cuda.get_device_capability(device)
+        return cls(torch.cuda.get_device_name(device), f"sm_{major}{minor}", host=processor_name())
+
+    def __str__(self) -> str:
+        if self.threads is None:
+            return self.name
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.name}, {self.instruction_set}, {threads}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run of a suite. `curves` are named lists of points."""
+
+    suite: str
+    machine: Machine
+    versions: dict[str, str]
+    command: str
+    seconds: float | None
+    cases: list[Case]
+    amounts: list[Amount]
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        suite: str,
+        device: torch.device,
+        command: str,
+        seconds: float,
+        figures: Sequence[Case | Amount],
+    ) -> "Entry":
+        """For a run on this machine. `command` should name no path of its own."""
+        cases = [
+            replace(case, microseconds={n: round(us, 3) for n, us in case.microseconds.items()})
+            for case in figures
+            if isinstance(case, Case)
+        ]
+        amounts = [amount for amount in figures if isinstance(amount, Amount)]
+        machine, versions = Machine.of(device), _versions(device)
+        return cls(suite, machine, versions, command, round(seconds, 1), cases, amounts)
+
+    @property
+    def figures(self) -> list[Case | Amount]:
+        return [*self.cases, *self.amounts]
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"thinly": thinly.__version__, "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        versions["CUDA"] = str(torch.version.cuda)
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        with contextlib.suppress(OSError, IndexError, subprocess.SubprocessError):
+            versions["driver"] = subprocess.check_output(query, text=True, timeout=20).split()[0]
+    return versions
+
+
+def read(path: Path) -> list[Entry]:
+    try:
+        suites = json.loads(path.read_text(encoding="utf-8"))["suites"]
+        return [_parsed(name, run) for name, runs in suites.items() for run in runs.values()]
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} is not a thinly results file; name another") from None
+
+
+def read_for_update(path: Path) -> list[Entry]:
+    """What is in `path` so far. Call it before a long run too: it refuses any other file."""
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder {path.parent} does not exist; create it, or change --json")
+    return read(path) if path.exists() else []
+
+
+def record(path: Path, entries: Iterable[Entry]) -> None:
+    """Replaces the entries of the same suite and machine, and keeps the others."""
+    suites: dict[str, dict[str, Any]] = {}
+    for entry in [*read_for_update(path), *entries]:
+        runs = suites.setdefault(entry.suite, {})
+        runs.pop(str(entry.machine), None)
+        runs[str(entry.machine)] = _stored(entry)
+    # In one step, so that a run that is killed keeps what it had finished.
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps({"suites": suites}, indent=1) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def _stored(entry: Entry) -> dict[str, Any]:
+    def filled(members: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in members if value not in (None, "", [], {})}
+
+    stored = asdict(entry, dict_factory=filled)
+    del stored["suite"]
+    for case, members in zip(entry.cases, stored.get("cases", []), strict=True):
+        members["speedup"] = round(case.speedup, 3)
+    return stored
+
+
+def _parsed(suite: str, stored: dict[str, Any]) -> Entry:
+    cases = [
+        Case(**{name: value for name, value in case.items() if name != "speedup"})
+        for case in stored.get("cases", [])
+    ]
+    entry = Entry(
+        suite,
+        Machine(**stored["machine"]),
+        stored["versions"],
+        stored["command"],
+        stored.get("seconds"),
+        cases,
+        [Amount(**amount) for amount in stored.get("amounts", [])],
+        stored.get("curves", {}),
+    )
+    # Numbers of the wrong type fail here, and not in a table.
+    for figure in entry.figures:
+        _ = figure.outcome, figure.requirement
+    return entry
