@@ -47,6 +47,18 @@ def fusion_states(model: nn.Module) -> dict[nn.Module, str | None]:
     return states
 
 
+def running_fusions(model: nn.Module) -> dict[nn.Module, Fusion]:
+    """For each layer that a call would fuse, its MLP."""
+    return {
+        layer: fusion
+        for module in model.modules()
+        if isinstance(module, Fused)
+        for fusion in module._fusions
+        if module._why_unfused(fusion) is None
+        for layer in fusion.layers
+    }
+
+
 def _recognise_all(parent: nn.Module, layers: set[nn.Module], kept: list[Fusion]) -> list[Fusion]:
     found, taken = [], {layer for fusion in kept for layer in fusion.layers}
     for candidate in _candidates(parent):

@@ -8,6 +8,7 @@ from thinly.convert.fusion import fusion_states
 from thinly.convert.obstacles import obstacles
 from thinly.convert.selection import check_model, is_linear
 from thinly.layers.base import Layer
+from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.records import Report
 
 
@@ -27,8 +28,11 @@ def describe(model: nn.Module, layers: dict[str, nn.Module], reasons: dict[str, 
     result, fusions = Report(), fusion_states(model)
     for name, layer in layers.items():
         if isinstance(layer, Layer):
-            record = layer._describe(name)
             fused = layer in fusions and fusions[layer] is None
+            if fused and isinstance(layer, SemiSparseWeight):
+                record = layer._describe_untuned(name)
+            else:
+                record = layer._describe(name)
             causes = dict.fromkeys([reasons.get(name), record.reason, fusions.get(layer)])
             reason = "; ".join(filter(None, causes)) or None
             result.layers.append(replace(record, fused=fused, reason=reason))

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from thinly._library import DTYPES, device_index
+from thinly._library import DTYPES
 from thinly._modes import compute_dtype
 from thinly.layers._alignment import align_parameters
 from thinly.layers.base import Layer, parameter_bytes
-from thinly.ops._two_four_native import ALGORITHMS, plans, tuned_to_expand
+from thinly.ops._two_four_native import ALGORITHMS, plans
 from thinly.recipe import Recipe, resolve_recipe
 from thinly.recipes._harness import Settings
 from thinly.recipes._steps import fp8_obstacle
-from thinly.records import TUNED_TO_EXPAND, LayerReport
+from thinly.records import LayerReport
 
 Built = TypeVar("Built", bound="LinearWithRecipe")
 
@@ -27,9 +27,6 @@ class WithRecipe(Layer):
 
     # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
     _is_fsdp_managed_module = False
-
-    # The tokens that `tune` has seen.
-    _reported_rows = 0
 
     def _settings(self, arrangement: int, dtype: torch.dtype, activation: int = 0) -> Settings:
         recipe = self.recipe
@@ -51,18 +48,14 @@ class WithRecipe(Layer):
             )
 
     def _describe(self, name: str) -> LayerReport:
+        return self._describe_untuned(name)
+
+    def _describe_untuned(self, name: str) -> LayerReport:
+        """As the recipes and a fused MLP run it: by the core's plan, whatever `tune` has chosen."""
         record = LayerReport(name, "2:4", 0.5, parameter_bytes(self), "none")
         device, dtype = self.weight.device, compute_dtype(self.weight)
         if self.weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
-        shape = (self._reported_rows, self.out_features, self.in_features)
-        tunable = self.recipe._is_plain
-        if (
-            tunable
-            and tuned_to_expand
-            and (device_index(device), DTYPES.index(dtype), *shape) in tuned_to_expand
-        ):
-            return replace(record, kernel="expand", reason=TUNED_TO_EXPAND)
         emulated = self.recipe.fp8 and fp8_obstacle(device, dtype)
         plan = plans(device, torch.float32 if emulated else dtype)
         reason = f"FP8 is emulated, since {emulated}" if emulated else plan.reason

@@ -1,6 +1,7 @@
 """Layers with a dense weight and a fixed mask on their input or their output."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -17,11 +18,13 @@ from thinly.layers.base import Layer, SharedWeights, dense_linear
 from thinly.ops import _pattern, _planned
 from thinly.ops._differentiable import expand, gather, linear, sampled
 from thinly.ops._pattern import BLOCK, Pattern
+from thinly.records import LayerReport
 
 Self = TypeVar("Self", bound="_MaskedTokens")
 
-# The 16-bit multiplications that a GPU does while the host makes one sparse call.
-_PRODUCTS_PER_CALL = 2e10
+# The 16-bit multiplications that a device does while the host makes one sparse call.
+_PRODUCTS_PER_CALL = {"cuda": 2e10}
+_DENSE_BATCH = "a batch of several matrices takes one dense product, which beats a call for each"
 
 
 class _MaskedTokens(Patterned):
@@ -31,6 +34,8 @@ class _MaskedTokens(Patterned):
 
     _main_parameter = "weight"
     _side: str
+    # Unknown until `tune` has seen an input.
+    _reported_rows = 0
 
     def __init__(self, weight: Any, bias: Any, mask: Any) -> None:
         super().__init__()
@@ -87,13 +92,25 @@ class _MaskedTokens(Patterned):
         return (results[0] if len(results) == 1 else torch.stack(results)).view(shape)
 
     def _batch_is_dense(self, x: Tensor) -> bool:
-        """A batch takes a call for each matrix, which on a GPU must save more than it costs."""
-        pattern = self._pattern()
-        if not x.is_cuda or x.numel() == pattern.shape[0] * self.in_features:
+        return self._calls_cost_more(x.dtype) and x.numel() != self._sizes[1] * self.in_features
+
+    def _calls_cost_more(self, dtype: torch.dtype) -> bool:
+        """Whether a sparse call for each matrix of a batch would cost more than it saves."""
+        pattern, narrow = self._pattern(), dtype in (torch.float16, torch.bfloat16)
+        per_call = _PRODUCTS_PER_CALL.get(pattern.first.device.type)
+        if per_call is None:
             return False
-        cost = pattern.slots * (2 if pattern.kind == BLOCK else 40 if x.element_size() == 2 else 4)
+        cost = pattern.slots * (2 if pattern.kind == BLOCK else 40 if narrow else 4)
         saved = (pattern.shape[0] * pattern.shape[1] - cost) * self._tokens(0)
-        return saved * (1 if x.element_size() == 2 else 14) < _PRODUCTS_PER_CALL
+        return saved * (1 if narrow else 14) < per_call
+
+    def _describe(self, name: str) -> LayerReport:
+        record, rows = super()._describe(name), self._reported_rows
+        if rows == self._sizes[1] or not self._calls_cost_more(compute_dtype(self.weight)):
+            return record
+        if rows > 0:
+            return replace(record, kernel="expand", reason=_DENSE_BATCH)
+        return replace(record, reason="; ".join(filter(None, [record.reason, _DENSE_BATCH])))
 
     def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None, pruned: Tensor) -> Tensor:
         raise NotImplementedError

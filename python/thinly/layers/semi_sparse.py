@@ -1,12 +1,13 @@
 """Layers that keep a dense weight and choose a 2:4 mask from it on each call."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 
-from thinly._library import restored
-from thinly._modes import as_computed, is_plain_eager, needs_torch_operations
+from thinly._library import DTYPES, device_index, restored
+from thinly._modes import as_computed, compute_dtype, is_plain_eager, needs_torch_operations
 from thinly.layers import _classes, _distributed
 from thinly.layers import _semi_sparse_product as product
 from thinly.layers._semi_sparse_base import LinearWithRecipe, WithRecipe
@@ -22,6 +23,7 @@ from thinly.ops._two_four_native import ALGORITHMS
 from thinly.recipe import Recipe
 from thinly.recipes._harness import run
 from thinly.recipes._sparse_weights import SPARSE_WEIGHTS
+from thinly.records import TUNED_TO_EXPAND, LayerReport
 
 _NUMBERS = {name: number for number, name in enumerate(ALGORITHMS)}
 
@@ -30,6 +32,8 @@ class SemiSparseWeight(WithRecipe):
     """The behaviour of `SemiSparseLinear`, apart from nn.Linear so that Conv1D can share it."""
 
     _stored_transposed = False
+    # The tokens that `tune` has seen.
+    _reported_rows = 0
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
@@ -71,6 +75,19 @@ class SemiSparseWeight(WithRecipe):
         """A new nn.Linear that holds the masked weight."""
         return dense_linear(self, _bitmask.masked(*self._choose()), self.weight.requires_grad)
 
+    def _describe(self, name: str) -> LayerReport:
+        record = self._describe_untuned(name)
+        if record.reason or not self.recipe._is_plain:
+            return record
+        dtype = DTYPES.index(compute_dtype(self.weight))
+        call = device_index(self.weight.device), dtype, self._reported_rows
+        output = (*call, self.out_features, self.in_features) in native.tuned_to_expand
+        gradient = (*call, self.in_features, self.out_features) in native.tuned_to_expand
+        if output:
+            return replace(record, kernel="expand", reason=TUNED_TO_EXPAND)
+        reason = f"it expands for the input gradient: {TUNED_TO_EXPAND}" if gradient else None
+        return replace(record, reason=reason)
+
     def _oriented(self, matrix: Tensor) -> Tensor:
         """From the stored orientation to (out, in), or back."""
         return matrix.t() if self._stored_transposed else matrix
@@ -101,6 +118,11 @@ class SemiSparseWeight(WithRecipe):
         weight = self.weight
         bitmask = self._choose()[1] if masked else None
         if bitmask is not None and id(weight) in shared:
+            if self._is_fsdp_managed_module:
+                raise ValueError(
+                    f"{self._who()}: its weight is tied, and FSDP2 cannot take an untied one; pass "
+                    "masked=False, or save the model and densify a copy that is not sharded"
+                )
             # Masking in place would change the other holders. Layers with one mask stay tied.
             copies, key = shared[id(weight)], (self.recipe.algorithm, self._stored_transposed)
             if key not in copies:
@@ -112,7 +134,7 @@ class SemiSparseWeight(WithRecipe):
             if bitmask is not None:
                 weight.detach().masked_fill_(self._pruned(bitmask), 0)
             self.weight = weight
-            added = ["recipe", "_name", "_unfused_reason"]
+            added = ["recipe", "_name", "_unfused_reason", "_reported_rows"]
             if self._stored_transposed:
                 added += ["_stored_transposed", "in_features", "out_features"]
             _classes.set_own_class(self, self._dense_class)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-import thinly
 from thinly._machine import device_name
+from thinly._version import __version__
 
 Times = dict[str, float]
 
@@ -65,7 +65,7 @@ class Cache:
 @functools.cache
 def _machine(device: torch.device, threads: int) -> str:
     """`threads` is part of a CPU's name."""
-    return f"{device_name(device)}, thinly {thinly.__version__}, torch {torch.__version__}"
+    return f"{device_name(device)}, thinly {__version__}, torch {torch.__version__}"
 
 
 def _notify(message: str) -> None:

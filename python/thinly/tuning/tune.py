@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,33 +15,27 @@ from torch import nn
 
 from thinly._modes import compute_dtype
 from thinly._timer import Timer
+from thinly.convert.fusion import running_fusions
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model
 from thinly.convert.trial import as_arguments, trial
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer
+from thinly.layers.fused_mlp import Fusion
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.records import Report
-from thinly.tuning import products, semi_sparse
-from thinly.tuning.cache import Cache, Times
-
-
-@dataclass(frozen=True)
-class _Call:
-    """How a layer was called. `computed` differs from `dtype` under autocast."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    computed: torch.dtype
-    autocast: bool
+from thinly.tuning import beside_dense, products, semi_sparse
+from thinly.tuning.beside_dense import Call
+from thinly.tuning.cache import Cache
 
 
 def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Report:
     """Times each of thinly's layers at the shapes that a sample gives it, beside dense.
 
     Every kernel and setting of a product, expansion included, is checked and timed, and the fastest
-    is used from then on. Timings are cached on disk. Parameters, gradients,
-    buffers and the random state are left as they were.
+    is used from then on. MVUE, FP8, pruned activations and fused MLPs keep their kernels and are
+    only timed, a fused MLP as a whole. Timings are cached on disk. Parameters, gradients, buffers
+    and the random state are left as they were.
 
     Args:
         model: A model or a bare layer. Call this under the autocast state that you will use.
@@ -57,13 +53,16 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
         raise ValueError("tune: the model is on the meta device; load it first")
 
     cache, speedups, console = Cache(), {}, Console(stderr=True)
+    fusions = running_fusions(model)
     gpus = [device for device in devices if device.type == "cuda"]
     with torch.random.fork_rng(gpus, device_type="cuda"):
         calls = _record_calls(model, list(layers.values()), sample_inputs)
         quiet = not console.is_terminal
         try:
             for name in track(layers, "Tuning", console=console, transient=True, disable=quiet):
-                speedups[name] = _tune_layer(cache, layers[name], calls[layers[name]], backward)
+                fusion = fusions.get(layers[name])
+                unit = (layers[name],) if fusion is None else fusion.layers
+                speedups[name] = _tune_unit(cache, unit, fusion, calls[unit[0]], backward)
         finally:
             cache.save()
     result = report(model)
@@ -71,15 +70,15 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
     return result
 
 
-def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[Layer, list[_Call]]:
+def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[Layer, list[Call]]:
     positional, named = as_arguments("tune", "sample_inputs", sample)
-    calls: dict[Layer, list[_Call]] = {layer: [] for layer in layers}
+    calls: dict[Layer, list[Call]] = {layer: [] for layer in layers}
 
     def record(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
         x = next(itertools.chain(arguments, keywords.values()))
         if not x.is_nested and x.numel() > 0:
             autocast = torch.is_autocast_enabled(x.device.type)
-            calls[layer].append(_Call(tuple(x.shape), x.dtype, compute_dtype(x), autocast))
+            calls[layer].append(Call(tuple(x.shape), x.dtype, compute_dtype(x), autocast))
 
     with trial(model), contextlib.ExitStack() as stack:
         for layer in layers:
@@ -88,11 +87,14 @@ def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[La
     return calls
 
 
-def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) -> float | None:
-    """Its speed over dense in all its calls, or None if it had none or has no dense form."""
-    device = next(layer.parameters()).device
+def _tune_unit(
+    cache: Cache, layers: Sequence[Layer], fusion: Fusion | None, calls: list[Call], backward: bool
+) -> float | None:
+    """A layer's or a fused MLP's speed over dense, or None with no call or no dense form."""
+    first = layers[0]
+    device = next(first.parameters()).device
     timer = Timer(device, burst_seconds=0.01)
-    if not calls or (isinstance(layer, Patterned) and layer._pattern().too_large_to_expand):
+    if not calls or (isinstance(first, Patterned) and first._pattern().too_large_to_expand):
         return None
     totals = {"dense": 0.0, "sparse": 0.0}
     for call in calls:
@@ -100,25 +102,25 @@ def _tune_layer(cache: Cache, layer: Layer, calls: list[_Call], backward: bool) 
             torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
             torch.autocast(device.type, call.computed if call.autocast else None, call.autocast),
         ):
-            identity: object = getattr(layer, "recipe", None)
-            if isinstance(layer, Patterned):
-                identity = products.family(layer._pattern())
-            with torch.autocast(device.type, enabled=False):
-                _choose_kernels(timer, cache, layer, call, backward)
-            trained = [(tuple(p.shape)[1:], p.dtype, p.requires_grad) for p in layer.parameters()]
-            kind = (type(layer).__name__, layer.out_features, layer._describe("").kernel)
-            problem = (kind, identity, trained, call, backward)
-            times = cache.times(
-                device,
-                problem,
-                set(totals),
-                lambda call=call: _time_beside_dense(timer, layer, call, backward),  # type: ignore[misc]
-            )
+            if fusion is None:
+                with torch.autocast(device.type, enabled=False):
+                    _choose_kernels(timer, cache, first, call, backward)
+            activation = None if fusion is None else fusion.activation
+            problem = ([_identity(layer) for layer in layers], activation, call, backward)
+            measure = partial(beside_dense.measure, timer, layers, fusion, call, backward)
+            times = cache.times(device, problem, set(totals), measure)
         totals = {name: total + times[name] for name, total in totals.items()}
     return totals["dense"] / totals["sparse"]
 
 
-def _choose_kernels(timer: Timer, cache: Cache, layer: Layer, call: _Call, backward: bool) -> None:
+def _identity(layer: Layer) -> tuple[object, ...]:
+    """What a layer's time depends on, besides its input."""
+    rule = products.family(layer._pattern()) if isinstance(layer, Patterned) else layer.recipe
+    trained = [(tuple(p.shape)[1:], p.dtype, p.requires_grad) for p in layer.parameters()]
+    return type(layer).__name__, layer.out_features, layer._describe("").kernel, rule, trained
+
+
+def _choose_kernels(timer: Timer, cache: Cache, layer: Layer, call: Call, backward: bool) -> None:
     rows = math.prod(call.shape[:-1])
     if isinstance(layer, Patterned):
         layer._reported_rows, tokens = rows, layer._tokens(rows)
@@ -128,22 +130,3 @@ def _choose_kernels(timer: Timer, cache: Cache, layer: Layer, call: _Call, backw
         layer._reported_rows = rows
         for transposed in (False, True)[: None if backward else 1]:
             semi_sparse.choose(timer, cache, layer, call.computed, rows, transposed)
-
-
-def _time_beside_dense(timer: Timer, layer: Any, call: _Call, backward: bool) -> Times:
-    x = torch.randn(call.shape, dtype=call.dtype, device=timer.device, requires_grad=backward)
-    grad = x.new_empty(*call.shape[:-1], layer.out_features, dtype=call.computed).normal_()
-
-    def run(module: nn.Module) -> None:
-        with torch.set_grad_enabled(backward):
-            # Not through __call__, so that the user's hooks see nothing.
-            y = module.forward(x)
-        if backward:
-            trained = [p for p in module.parameters() if p.requires_grad]
-            torch.autograd.grad(y, [x, *trained], grad, allow_unused=True)
-        torch.clear_autocast_cache()
-
-    dense = layer.to_dense()
-    return timer.measure(
-        {"dense": lambda _: run(dense), "sparse": lambda _: run(layer)}, graph=False
-    )
