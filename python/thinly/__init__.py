@@ -15,7 +15,6 @@ from thinly.convert.reporting import report
 from thinly.convert.selection import mlp_layers
 from thinly.convert.sparsify import sparsify
 from thinly.decay import masked_decay
-from thinly.layers._ddp import watch_for_ddp as _watch_for_ddp
 from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
 from thinly.layers.semi_sparse import SemiSparseLinear
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear
@@ -24,8 +23,6 @@ from thinly.recipe import Recipe
 from thinly.records import LayerReport, Report
 from thinly.sparsifiers import NM, Blocks, Magnitude, Random, Threshold, Transposable
 from thinly.tuning.tune import tune
-
-_watch_for_ddp()
 
 __all__ = [
     "NM",

@@ -20,7 +20,7 @@ from thinly.checkpoint._slots import Slot
 from thinly.convert.fusion import update_fusions
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model, is_linear
-from thinly.layers import _distributed
+from thinly.layers import _ddp, _distributed
 from thinly.layers.base import Layer
 from thinly.ops._two_four_native import plans
 from thinly.records import Report
@@ -67,7 +67,7 @@ def restore(
             _move_transient(modules, destination)
         _check_layers(who, modules)
         replaced = list(map(id, parameters)) != list(map(id, model.parameters()))
-        if replaced and _distributed.ddp_around(_slots.unwrapped(model)) is not None:
+        if replaced and _ddp.ddp_around(_slots.unwrapped(model)) is not None:
             raise ValueError(f"{who}: the model needs new Parameters; load it before DDP wraps it")
         _set_extra_state(checkpoint, modules)
     for target, source in copies:

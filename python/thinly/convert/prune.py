@@ -15,7 +15,7 @@ from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
 from thinly.layers._alignment import align_parameters
-from thinly.layers._distributed import ddp_around
+from thinly.layers._ddp import ddp_around
 from thinly.layers.base import Layer
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.layers.sparse_linear import (

@@ -1,43 +1,57 @@
-"""Gives DDP's ranks one pattern, as DDP takes hold of a model.
+"""Knowing which DistributedDataParallel holds a layer, from the moment that it takes hold.
 
-DDP compares only the shapes of parameters, so patterns of unequal sizes would abort or hang its
-first broadcast. And told not to send buffers, it would put rank 0's values on each rank's pattern.
+DDP leaves no mark on a model and offers no hook of its own. But it assigns the model before its
+first collective, which torch's hook on the registration of modules shows. That hook is the whole
+process's, so it is installed only once a layer with a pattern exists or a caller asks about DDP.
 """
 
-from types import SimpleNamespace
+import functools
+import gc
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from thinly.layers._distributed import check_agreement
-from thinly.layers._patterned import Patterned
+_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def _share_patterns(parent: Any, name: str, model: nn.Module | None) -> None:
-    if not isinstance(parent, nn.parallel.DistributedDataParallel):
+@functools.cache
+def watch() -> None:
+    """From now on, each new DDP is noted, and calls `_join_ddp` of the layers that have one."""
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+    if _has_ranks():
+        _wrappers.update(_made_earlier())
+
+
+def ddp_around(layer: nn.Module) -> Any:
+    """The DistributedDataParallel that holds the layer, or None."""
+    if not _has_ranks():
+        return None
+    watch()
+    return next((ddp for ddp in _wrappers if any(m is layer for m in ddp.modules())), None)
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> None:
+    if not isinstance(parent, DistributedDataParallel):
         return
     # Only the constructor is sure to run on every rank.
     if name != "module" or name in parent._modules or model is None:
         return
+    _wrappers.add(parent)
     for prefix, layer in model.named_modules():
-        if not isinstance(layer, Patterned):
-            continue
-        arrays = dict(layer.named_buffers(prefix, recurse=False))
-        if not parent.parameters_to_ignore.isdisjoint(arrays):
-            continue
-        group = parent.process_group
-        ranks = SimpleNamespace(process_group=group, device=layer._pattern().first.device)
-        check_agreement(layer._who(), ranks, [torch.tensor(layer._sizes)])
-        pattern = layer._pattern().to(ranks.device, copy=True)
-        for array in (pattern.first, pattern.columns):
-            if array is not None and array.numel():
-                torch.distributed.broadcast(array, group=group, group_src=0)
-        layer._set_pattern(pattern, in_place=True)
-        # Sending them again at every step would make a GPU stop to compare them.
-        parent.parameters_to_ignore.update(arrays)
+        if hasattr(type(layer), "_join_ddp"):
+            layer._join_ddp(parent, prefix)
 
 
-def watch_for_ddp() -> None:
-    """DDP offers no hook of its own, but assigns the model before its first collective."""
-    nn.modules.module.register_module_module_registration_hook(_share_patterns)
+def _made_earlier() -> list[nn.Module]:
+    """They hold dense models, which `prune` and `load` must refuse to give new Parameters."""
+    classes: list[type] = [DistributedDataParallel]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]

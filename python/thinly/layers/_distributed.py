@@ -1,15 +1,11 @@
 """Layers under FSDP2 and DDP. Those modules are imported only if the user has done so."""
 
-import gc
 import hashlib
 import sys
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _loaded_class(module: str, name: str) -> Any:
@@ -41,23 +37,6 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, _loaded_class("torch.distributed.fsdp", "FSDPModule")):
             module.reshard()  # type: ignore[operator]
-
-
-def ddp_around(layer: nn.Module) -> Any:
-    """The DistributedDataParallel that holds the layer, or None."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-
-    def holder() -> Any:
-        return next((ddp for ddp in _wrappers if any(m is layer for m in ddp.modules())), None)
-
-    if holder() is None:
-        # DDP leaves no mark on what it wraps, so this asks the collector for its instances.
-        classes: list[type] = [nn.parallel.DistributedDataParallel]
-        for cls in classes:
-            classes.extend(cls.__subclasses__())
-        _wrappers.update(each for each in gc.get_referrers(*classes) if type(each) in classes)
-    return holder()
 
 
 def check_agreement(who: str, holder: Any, pattern: list[Tensor | None]) -> None:

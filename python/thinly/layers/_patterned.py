@@ -1,12 +1,13 @@
 """What the layers with a fixed pattern share: its buffers, loading it, and the ranks agreeing."""
 
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from thinly._modes import compute_dtype
-from thinly.layers import _distributed
+from thinly.layers import _ddp, _distributed
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops import _derived, _planned
 from thinly.ops._pattern import BITMASK, BLOCK, BLOCK_SIDES, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
@@ -47,6 +48,7 @@ class Patterned(Layer):
 
     def _set_pattern(self, pattern: Pattern, in_place: bool = False) -> None:
         """`in_place` keeps the memory where it fits, because a CUDA graph may point to it."""
+        _ddp.watch()
         for name, new in _arrays(pattern).items():
             old = self._buffers.get(name)
             if new is None:
@@ -68,6 +70,29 @@ class Patterned(Layer):
             self._buffers.pop(name, None)
         for name in ("_sizes", "_name", "_ranks_agree", "_reported_rows"):
             vars(self).pop(name, None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _ddp.watch()
+        super().__setstate__(state)
+
+    def _join_ddp(self, ddp: Any, prefix: str) -> None:
+        """Gives every rank the first one's pattern, before DDP sends anything.
+
+        DDP compares only the shapes of parameters, so patterns of unequal sizes would abort or hang
+        it. And told not to send buffers, it would put rank 0's values on each rank's own pattern.
+        """
+        arrays, group = dict(self.named_buffers(prefix, recurse=False)), ddp.process_group
+        if not ddp.parameters_to_ignore.isdisjoint(arrays):
+            return
+        ranks = SimpleNamespace(process_group=group, device=self._pattern().first.device)
+        _distributed.check_agreement(self._who(), ranks, [torch.tensor(self._sizes)])
+        pattern = self._pattern().to(ranks.device, copy=True)
+        for array in (pattern.first, pattern.columns):
+            if array is not None and array.numel():
+                torch.distributed.broadcast(array, group=group, group_src=0)
+        self._set_pattern(pattern, in_place=True)
+        # Sending them again at every step would make a GPU stop to compare them.
+        ddp.parameters_to_ignore.update(arrays)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP2 never sends buffers. It assigns the parameter when it shards it, and again when it

@@ -14,6 +14,7 @@ from thinly._library import restored
 from thinly._modes import as_computed
 from thinly.layers import _classes, _distributed, _reorder
 from thinly.layers._alignment import aligned
+from thinly.layers._ddp import ddp_around
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import SharedWeights, conv1d_class, dense_linear
 from thinly.layers.semi_sparse import SemiSparseWeight
@@ -130,8 +131,9 @@ class SparseLinear(Patterned):
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
             x = as_computed(input, values)
-            computed = values if values.dtype is x.dtype else values.to(x.dtype)
-            if x.is_cuda and x.dtype is torch.float64:
+            dtype = x.dtype
+            computed = values if values.dtype is dtype else values.to(dtype)
+            if dtype is torch.float64 and x.is_cuda:
                 raise ValueError("float64 runs only on the CPU")
             return _differentiable.linear(self._pattern(), computed, x, bias)
         except (AttributeError, IndexError, RuntimeError, ValueError) as error:
@@ -181,7 +183,7 @@ class SparseLinear(Patterned):
         mask = _pattern.as_mask(who, mask, old.shape, "(out, in)").to(old.first.device)
         new = _pattern.like(who, mask, old)
         resized = new.values_shape != old.values_shape
-        group = values if _distributed.is_sharded(values) else _distributed.ddp_around(self)
+        group = values if _distributed.is_sharded(values) else ddp_around(self)
         if group is not None:
             _distributed.check_agreement(who, group, [new.first, new.columns])
             if resized:
@@ -251,7 +253,7 @@ class SparseLinear(Patterned):
             )
         if values.shape == shape:
             return
-        if self._is_fsdp_managed_module or _distributed.ddp_around(self) is not None:
+        if self._is_fsdp_managed_module or ddp_around(self) is not None:
             raise ValueError(
                 f"{who}: the checkpoint's values have shape {shape}, not {tuple(values.shape)}; "
                 "load it before wrapping the model in DDP or FSDP2"
@@ -266,7 +268,9 @@ class SparseLinear(Patterned):
     def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
         if self._is_fsdp_managed_module:
             raise ValueError(
-                f"{self._who()}: FSDP2 cannot take a new weight; call its to_dense() method instead"
+                f"{self._who()}: FSDP2 cannot take a new weight; call thinly.save on every rank, "
+                "load the file into a model that is not sharded and densify that, or call each "
+                "layer's to_dense() on every rank"
             )
         weight, cls = self._dense_weight(), self._dense_class
         conv1d = issubclass(cls, conv1d_class() or ())

@@ -185,8 +185,19 @@ def doubt(pattern: Pattern) -> bool:
     return bool(known)
 
 
+# How many patterns have been overwritten, and what that count was after each storage's last time.
+overwrites = 0
+_overwritten_at: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+
+def overwritten_since(pattern: Pattern, count: int) -> bool:
+    return _overwritten_at.get(pattern.first.untyped_storage(), 0) > count
+
+
 def refresh(pattern: Pattern) -> None:
     """Says that it has been overwritten. A CUDA graph would not ask again before its replay."""
+    global overwrites
+    _overwritten_at[pattern.first.untyped_storage()] = overwrites = overwrites + 1
     if doubt(pattern):
         derived(pattern)
 

@@ -9,21 +9,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_compiling
 
 from thinly._autograd import eager_function, traceable_operator
 from thinly._library import DTYPES, bare_operator, restored
-from thinly._modes import needs_torch_operations
-from thinly.ops import _by_torch, _planned
+from thinly._modes import is_plain_eager, needs_torch_operations
+from thinly.ops import _by_torch, _derived, _planned
 from thinly.ops._pattern import Pattern
 
-_column_sums = bare_operator("recipe_column_sums")
+_column_sums = bare_operator("column_sums")
 
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _PATTERN_SCHEMA = "Tensor first, Tensor? columns, Tensor? sources, SymInt[] sizes"
 
 
-def _is_traced(x: Tensor) -> bool:
-    return is_compiling() or type(x) not in (Tensor, nn.Parameter) or x.is_meta
+def _is_direct(x: Tensor) -> bool:
+    """Whether nothing traces or transforms the call, so that it can go straight to the library."""
+    return is_plain_eager(x) and type(x) in _PLAIN_TYPES
 
 
 def _expandable(pattern: Pattern) -> Pattern:
@@ -43,43 +44,52 @@ def linear(
     transposed: bool = False,
     column_major: bool = False,
 ) -> Tensor:
+    if _is_direct(x):
+        if is_grad_enabled() and (
+            values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            return _linear.eager(pattern, values, x, bias, transposed, column_major)
+        return _planned.linear(pattern, values, x, bias, transposed, column_major)
     if needs_torch_operations(x):
         weight = _by_torch.expand(_expandable(pattern), values)
         bias = None if bias is None else bias.to(x.dtype)
         y = F.linear(x, weight.t() if transposed else weight, bias)
         return y.t().contiguous() if column_major else y
-    if _is_traced(x):
-        return _linear.traceable(*pattern.parts(), values, x, bias, transposed, column_major)
-    if is_grad_enabled() and (
-        values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return _linear.eager(pattern, values, x, bias, transposed, column_major)
-    return _planned.linear(pattern, values, x, bias, transposed, column_major)
+    return _linear.traceable(*pattern.parts(), values, x, bias, transposed, column_major)
 
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    if _is_direct(left):
+        return (_sampled.eager if is_grad_enabled() else _planned.sampled)(pattern, left, right)
     if needs_torch_operations(left):
         product = _planned.as_matrix(left).t() @ _planned.as_matrix(right)
         return _by_torch.gather(_expandable(pattern), product)
-    if _is_traced(left):
-        return _sampled.traceable(*pattern.parts(), left, right)
-    return _sampled.eager(pattern, left, right)
+    return _sampled.traceable(*pattern.parts(), left, right)
 
 
 def expand(pattern: Pattern, values: Tensor) -> Tensor:
+    if _is_direct(values):
+        return (_expand.eager if is_grad_enabled() else _planned.expand)(pattern, values)
     if needs_torch_operations(values):
         return _by_torch.expand(pattern, values)
-    if _is_traced(values):
-        return _expand.traceable(*pattern.parts(), values)
-    return _expand.eager(pattern, values)
+    return _expand.traceable(*pattern.parts(), values)
 
 
 def gather(pattern: Pattern, dense: Tensor) -> Tensor:
+    if _is_direct(dense):
+        return (_gather.eager if is_grad_enabled() else _planned.gather)(pattern, dense)
     if needs_torch_operations(dense):
         return _by_torch.gather(pattern, dense)
-    if _is_traced(dense):
-        return _gather.traceable(*pattern.parts(), dense)
-    return _gather.eager(pattern, dense)
+    return _gather.traceable(*pattern.parts(), dense)
+
+
+def _check_unchanged(pattern: Pattern, overwrites: int) -> None:
+    """Autograd would miss this where it has saved a copy of the values, as under autocast."""
+    if _derived.overwritten_since(pattern, overwrites):
+        raise RuntimeError(
+            f"a sparse layer's {pattern.shape} pattern was modified by an inplace operation "
+            "between forward and backward; call update_mask or load_state_dict after backward"
+        )
 
 
 class _Operation:
@@ -98,11 +108,13 @@ class _Operation:
         gradients: Callable[..., tuple[Tensor | None, ...]],
     ) -> None:
         def forward(ctx: Any, pattern: Pattern, *arguments: Any) -> Tensor:
-            ctx.pattern = pattern
+            ctx.pattern, ctx.overwrites = pattern, _derived.overwrites
             save(ctx, *arguments)
             return plain(pattern, *arguments)
 
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            if ctx.overwrites != _derived.overwrites:
+                _check_unchanged(ctx.pattern, ctx.overwrites)
             try:
                 return None, *gradients(ctx, ctx.needs_input_grad[1:], grad)
             except (RuntimeError, ValueError) as error:
@@ -153,7 +165,7 @@ def _save_linear(
 
 def _sum_tokens(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU the library's sums take half the time of torch's, but have no gradient."""
-    if not grad.is_cuda or is_grad_enabled() or _is_traced(grad) or needs_torch_operations(grad):
+    if not grad.is_cuda or is_grad_enabled() or not _is_direct(grad):
         return grad.sum(0, dtype=dtype)
     return _column_sums(grad.contiguous(), DTYPES.index(dtype))
 

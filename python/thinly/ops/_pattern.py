@@ -16,7 +16,7 @@ CSR, BITMASK, TWO_FOUR, BLOCK = range(4)
 FORMAT_NAMES = ("unstructured", "unstructured", "2:4", "block")
 BLOCK_SIDES = (16, 32, 64, 128)
 MOST_EXTENT = 2**31 - 1024
-_MOST_DENSE = 2**28
+_MOST_EXPANDED = operator("sparse_most_expanded")()
 
 _validate = operator("sparse_validate")
 _count_kept = operator("sparse_count_kept")
@@ -90,7 +90,7 @@ class Pattern:
     @property
     def too_large_to_expand(self) -> bool:
         """A pattern is stored as CSR only if it keeps less than one entry in 32."""
-        return self.kind == CSR and self.shape[0] * self.shape[1] > _MOST_DENSE
+        return self.kind == CSR and self.shape[0] * self.shape[1] > _MOST_EXPANDED
 
     def to(self, device: torch.device | str, copy: bool = False) -> "Pattern":
         """A stored pattern on that device, with contiguous arrays."""

@@ -100,7 +100,7 @@ def sparse_choices(
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def linear(
@@ -112,7 +112,7 @@ def linear(
     column_major: bool,
 ) -> Tensor:
     """x W^T + bias, or x W if `transposed`. `column_major` gives the transpose of that matrix."""
-    tokens = math.prod(x.shape[:-1])
+    tokens = x.shape[:-1].numel()
     chosen = plan(pattern, TRANSPOSED if transposed else LINEAR, x.dtype, tokens)
     if chosen.kernel != EXPAND:
         if chosen.flipped:
@@ -144,11 +144,11 @@ def linear(
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The values of left^T right. Both have their tokens in the leading dimensions."""
-    chosen = plan(pattern, SAMPLED, left.dtype, math.prod(left.shape[:-1]))
+    chosen = plan(pattern, SAMPLED, left.dtype, left.shape[:-1].numel())
     sums = watchers.get(pattern.first.data_ptr(), ()) if watchers else ()
     if chosen.kernel != EXPAND and not sums:
         values = _sampled(*derived(pattern).indexed.parts(), left, right, *chosen[:2])
-        return values if len(pattern.values_shape) == 1 else _shaped(pattern, values)
+        return _shaped(pattern, values)
     dense = torch.mm(as_matrix(left).t(), as_matrix(right), out=left.new_empty(pattern.shape))
     for total in sums:
         total += dense
@@ -164,5 +164,6 @@ def gather(pattern: Pattern, dense: Tensor) -> Tensor:
 
 
 def _shaped(pattern: Pattern, values: Tensor) -> Tensor:
+    shape = pattern.values_shape
     # Unlike a view, this result may be changed in place after a Function has returned it.
-    return values.resize_(pattern.values_shape)
+    return values if len(shape) == 1 else values.resize_(*shape)

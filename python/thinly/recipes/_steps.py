@@ -14,7 +14,7 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "squared_relu", "silu")
 
 pack = operator("recipe_pack")
 sample = operator("recipe_sample")
-column_sums = operator("recipe_column_sums")
+column_sums = operator("column_sums")
 weight_gradient = operator("recipe_weight_gradient")
 fused_linear = operator("recipe_fused_linear")
 fp8_maxima = operator("fp8_maxima")
@@ -93,7 +93,7 @@ def _sample(grad: Tensor, seed: Tensor, stream: int, sums_dtype: int) -> tuple[P
     return *_packed(grad.t(), grad.dtype), _sums(grad, grad.shape[1], sums_dtype)
 
 
-@register_fake("thinly::recipe_column_sums")
+@register_fake("thinly::column_sums")
 def _column_sums(grad: Tensor, dtype: int) -> Part:
     return _sums(grad, grad.shape[1], dtype)
 
