@@ -11,7 +11,7 @@ import thinly
 from test_calibration import assert_same_weights, prune_by_hand
 from thinly._timer import Timer
 from thinly.bench.suites import encoder
-from thinly.convert.selection import is_linear
+from thinly.layers.base import is_linear
 
 hf = pytest.importorskip("transformers")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinly.convert.trial import Arguments
+from thinly._trial import Arguments
 
 
 class Padding:

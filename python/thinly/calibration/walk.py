@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from thinly._progress import progress
+from thinly._trial import Arguments, as_arguments, trial
 from thinly.calibration.blocks import Blocks, replaced_forward
+from thinly.calibration.choice import Choice, weight_and_kept
 from thinly.calibration.method import Calibrated
 from thinly.calibration.padding import Padding
-from thinly.convert.choice import Choice, weight_and_kept
-from thinly.convert.trial import Arguments, as_arguments, trial
 from thinly.ops import _differentiable, _pattern, _planned
 
 

@@ -8,10 +8,9 @@ from thinly.checkpoint._manifest import LayerRecord
 from thinly.checkpoint._reading import Checkpoint
 from thinly.checkpoint._slots import joined
 from thinly.convert.obstacles import obstacles
-from thinly.convert.selection import is_linear
 from thinly.layers import _classes
 from thinly.layers._patterned import Patterned
-from thinly.layers.base import Layer, is_conv1d
+from thinly.layers.base import Layer, is_conv1d, is_linear
 from thinly.layers.masked import SparseInputLinear, SparseOutputLinear
 from thinly.layers.semi_sparse import SemiSparseWeight, make_semi_sparse
 from thinly.layers.semi_sparse_activation import SemiSparseActivationLinear

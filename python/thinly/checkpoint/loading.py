@@ -19,9 +19,9 @@ from thinly.checkpoint._reading import Checkpoint
 from thinly.checkpoint._slots import Slot
 from thinly.convert.fusion import update_fusions
 from thinly.convert.reporting import report
-from thinly.convert.selection import check_model, is_linear
+from thinly.convert.selection import check_model
 from thinly.layers import _ddp, _distributed
-from thinly.layers.base import Layer
+from thinly.layers.base import Layer, is_linear
 from thinly.ops._two_four_native import plans
 from thinly.records import Report
 

@@ -12,8 +12,7 @@ from rich.table import Table
 from thinly import checkpoint
 from thinly.cli.options import new_console
 from thinly.cli.source import Source
-from thinly.convert.selection import is_linear
-from thinly.layers.base import parameter_bytes
+from thinly.layers.base import is_linear, parameter_bytes
 from thinly.layers.sparse_linear import weight_and_mask
 from thinly.records import size_text
 

@@ -15,7 +15,7 @@ from thinly.cli import options
 from thinly.cli.destination import staged
 from thinly.cli.inspection import print_summary
 from thinly.cli.source import Source
-from thinly.convert.selection import is_linear
+from thinly.layers.base import is_linear
 from thinly.sparsifiers import Sparsifier
 
 _TEXT_BYTES = 16_000_000

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from thinly.calibration.choice import Choice, weight_and_kept
 from thinly.calibration.method import Calibrated
 from thinly.calibration.walk import calibrate
-from thinly.convert.choice import Choice, weight_and_kept
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe

@@ -6,8 +6,8 @@ from torch import nn
 
 from thinly.convert.fusion import fusion_states
 from thinly.convert.obstacles import obstacles
-from thinly.convert.selection import check_model, is_linear
-from thinly.layers.base import Layer
+from thinly.convert.selection import check_model
+from thinly.layers.base import Layer, is_linear
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.records import Report
 

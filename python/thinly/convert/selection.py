@@ -7,18 +7,13 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from thinly.layers.base import Layer, is_conv1d
+from thinly.layers.base import Layer, is_linear
 
 Predicate = Callable[[str, nn.Module], bool]
 Selector = str | Iterable[str] | Predicate
 
 _MLP_PARENT = re.compile(r"(.*_)?(mlp|ffn?|feed_?forward)(_.*|\d*)|densereludense|intermediate")
 _MLP_LAYER = re.compile(r"fc\d|linear[12]|(gate|up|down|gate_up)_proj|dense_(h_to_4h|4h_to_h)")
-
-
-def is_linear(module: nn.Module) -> bool:
-    """Whether it is a dense linear layer, or one of thinly's."""
-    return isinstance(module, nn.Linear | Layer) or is_conv1d(module)
 
 
 def mlp_layers(name: str, module: nn.Module) -> bool:
@@ -86,7 +81,9 @@ def _matches(
                 f"{who}: {argument} has {pattern!r}; "
                 "pass glob patterns over names, or a predicate of (name, module)"
             )
-        names = [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        names = [pattern] if pattern in named else []
+        if not set(pattern).isdisjoint("*?["):
+            names += [name for name in named if fnmatch.fnmatchcase(name, pattern)]
         if not names:
             raise ValueError(
                 f"{who}: {argument} pattern {pattern!r} matches no linear layer; "

@@ -12,7 +12,7 @@ from types import CodeType
 
 from torch import nn
 
-from thinly.convert.selection import is_linear
+from thinly.layers.base import is_linear
 
 _HARMLESS = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}
 _ITERATORS = {("values",), ("items",), ("children",)}

@@ -115,15 +115,15 @@ class Patterned(Layer):
 
     def _pattern_from(self, state: dict[str, Tensor]) -> Pattern:
         """The pattern of a checkpoint, whose keys have lost their prefix."""
-        rows, cols, *block = state["pattern_shape"].tolist()
+        rows, cols, height, width = state["pattern_shape"].tolist()
+        shape, block = (rows, cols), (height, width)
         if "bitmask" in state:
             values = state[self._main_parameter]
             kind = TWO_FOUR if values.dim() == 2 else BITMASK
-            return Pattern.of(kind, (rows, cols), values.numel(), state["bitmask"])
-        columns, (height, width) = state["column_indices"], block
-        kind = CSR if block == [1, 1] else BLOCK
+            return Pattern.of(kind, shape, values.numel(), state["bitmask"], None, block)
+        columns, kind = state["column_indices"], CSR if block == (1, 1) else BLOCK
         slots = columns.numel() * height * width
-        return Pattern.of(kind, (rows, cols), slots, state["row_offsets"], columns, (height, width))
+        return Pattern.of(kind, shape, slots, state["row_offsets"], columns, block)
 
     def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
         """Makes room for a checkpoint with this pattern, or raises ValueError if it cannot fit."""
@@ -151,7 +151,11 @@ class Patterned(Layer):
             super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
     def _load_pattern(self, state: dict[str, Tensor], assign: bool) -> None:
-        who = f"{self._who()}: in the checkpoint"
+        who, main = f"{self._who()}: in the checkpoint", state.get(self._main_parameter)
+        if self._main_parameter in state and not (
+            isinstance(main, Tensor) and main.is_floating_point()
+        ):
+            raise ValueError(f"{who}, {self._main_parameter} must be a floating-point tensor")
         for name in state.keys() & _DTYPES.keys():
             if not isinstance(state[name], Tensor) or state[name].dtype is not _DTYPES[name]:
                 raise ValueError(f"{who}, {name} must be a tensor of {_DTYPES[name]}")

@@ -68,6 +68,11 @@ def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     return layer.weight, layer.bias
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is a dense linear layer, or one of thinly's."""
+    return isinstance(module, nn.Linear | Layer) or is_conv1d(module)
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """Whether it is transformers' Conv1D: a linear layer with an (in, out) weight."""
     return isinstance(module, conv1d_class() or ())

@@ -9,16 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 
 from thinly._modes import compute_dtype
+from thinly._progress import progress
 from thinly._timer import Timer
+from thinly._trial import as_arguments, trial
 from thinly.convert.fusion import running_fusions
 from thinly.convert.reporting import report
 from thinly.convert.selection import check_model
-from thinly.convert.trial import as_arguments, trial
 from thinly.layers._patterned import Patterned
 from thinly.layers.base import Layer
 from thinly.layers.fused_mlp import Fusion
@@ -52,14 +51,13 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
     if any(device.type == "meta" for device in devices):
         raise ValueError("tune: the model is on the meta device; load it first")
 
-    cache, speedups, console = Cache(), {}, Console(stderr=True)
+    cache, speedups = Cache(), {}
     fusions = running_fusions(model)
     gpus = [device for device in devices if device.type == "cuda"]
     with torch.random.fork_rng(gpus, device_type="cuda"):
         calls = _record_calls(model, list(layers.values()), sample_inputs)
-        quiet = not console.is_terminal
         try:
-            for name in track(layers, "Tuning", console=console, transient=True, disable=quiet):
+            for name in progress(layers, "Tuning"):
                 fusion = fusions.get(layers[name])
                 unit = (layers[name],) if fusion is None else fusion.layers
                 speedups[name] = _tune_unit(cache, unit, fusion, calls[unit[0]], backward)

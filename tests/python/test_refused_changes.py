@@ -1,4 +1,4 @@
-"""Changes that DDP, FSDP2 or a pending backward pass cannot follow are refused."""
+"""Changes that a layer, its wrapper or a pending backward pass cannot follow are refused."""
 
 import pickle
 from functools import partial
@@ -80,3 +80,20 @@ def test_a_new_mask_between_forward_and_backward(device, kind, autocast):
     with pytest.raises(RuntimeError, match="between forward and backward"):
         stale.sum().backward()
     assert torch.equal(torch.autograd.grad(unaffected.sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("pattern_shape", lambda shape: shape + torch.tensor([0, 0, 0, 21])),
+        ("values", lambda values: values.int()),
+        ("values", lambda values: values.tolist()),
+    ],
+)
+def test_a_damaged_state_leaves_the_layer_as_it_was(name, damage, assign):
+    layer, other = (layer_and_twin("bitmask", 26, 57)[0] for _ in range(2))
+    before, state = layer.to_dense().weight, other.state_dict()
+    with pytest.raises(RuntimeError, match="in the checkpoint"):
+        layer.load_state_dict(state | {name: damage(state[name])}, assign=assign)
+    assert torch.equal(layer.to_dense().weight, before)
