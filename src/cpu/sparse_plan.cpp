@@ -15,7 +15,9 @@ bool decodes_in_place(const Target& target, const Pattern& pattern, const Proble
     return false;
   }
   const double lanes = cpu::vector_bytes(target.backend) / 4.0;
-  return (2 + 0.6 * static_cast<double>(problem.tokens)) / lanes < 2 * density_of(pattern) + 0.05;
+  const double decoding = 0.35 * (0.7 + static_cast<double>(problem.tokens)) / lanes;
+  // One token has a CSR kernel of its own.
+  return decoding < density_of(pattern) * (problem.tokens == 1 ? 0.45 : 1);
 }
 
 /// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the

@@ -35,10 +35,11 @@ struct Room {
     using sparse::Product;
     const bool sampled = product == Product::kSampled;
     const bool records = pattern.format == Format::kTwoFour && product == Product::kLinear;
+    const bool blocks = pattern.format == Format::kBlock;
     const bool reordered = product == Product::kTransposed || pattern.sources != nullptr ||
                            pattern.format == Format::kTwoFour;
     // These products widen one record or block at a time.
-    const bool direct = records || (pattern.format == Format::kBlock && !sampled);
+    const bool direct = records || (blocks && !sampled);
     // An empty pattern may lack the sources that were planned for.
     const bool copies = !direct && (reordered || size_of(dtype) == 2 || pattern.kept == 0);
 
@@ -48,16 +49,18 @@ struct Room {
     const int64_t second = sampled ? round_up(pattern.cols, kStripFeatures) : 0;
     const int64_t sides = pattern.rows + pattern.cols;
     const int64_t operands = matrix_bytes(dtype, tokens, sides);
-    const Rounds rounds = Rounds::of(backend, dtype, tokens, first + second,
-                                     copies ? operands / 2 : operands, records ? kRecordPanels : 2);
+    const Rounds rounds =
+        Rounds::of(backend, dtype, tokens, first + second, copies ? operands / 2 : operands,
+                   records ? kRecordPanels : 2, !blocks);
     Room room = {rounds, pattern.kept, 0, rounds.bytes(first), rounds.bytes(second)};
     if (!copies) return room;
 
-    const int64_t least = int64_t{2} * rounds.line_vectors * vector_bytes(backend) * sides;
+    const int64_t least =
+        2 * smaller(rounds.line_vectors, kLineVectors) * vector_bytes(backend) * sides;
     const int64_t left = larger(operands, least) - room.bytes() - kBufferAlignment;
     const int64_t entry_bytes = pattern.block_rows * pattern.block_cols * wide_bytes(dtype);
-    // A part of a sparse times dense product is whole rows.
-    room.part = smaller(larger(left / entry_bytes, sampled ? 1 : depth), pattern.kept);
+    // A part of entries is whole rows.
+    room.part = smaller(larger(left / entry_bytes, blocks ? 1 : depth), pattern.kept);
     room.values_bytes = round_up(room.part * entry_bytes, kBufferAlignment);
     return room;
   }

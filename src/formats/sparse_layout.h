@@ -44,15 +44,23 @@ THINLY_INLINE constexpr Word in_three_of_four(Word a, Word b, Word c, Word d) {
   return (a & b & (c | d)) | ((a | b) & c & d);
 }
 
-/// The bitmask's 64 columns from `col`, a multiple of 64. Bits past the edge read as clear.
-THINLY_INLINE uint64_t word_at(const Pattern& pattern, int64_t row, int64_t col) {
-  const uint8_t* bytes = pattern.bitmask + row * ceil_div(pattern.cols, 8) + col / 8;
-  const int64_t left = pattern.cols - col;
+THINLY_INLINE const uint8_t* bits_at(const Pattern& pattern, int64_t row, int64_t col) {
+  return pattern.bitmask + row * ceil_div(pattern.cols, 8) + col / 8;
+}
+
+/// The bitmask's 64 columns from `col`, a multiple of 64. They must lie within the matrix.
+THINLY_INLINE uint64_t whole_word_at(const Pattern& pattern, int64_t row, int64_t col) {
   uint64_t word = 0;
-  if (left >= kWordCols) {
-    __builtin_memcpy(&word, bytes, sizeof(word));
-    return word;
-  }
+  __builtin_memcpy(&word, bits_at(pattern, row, col), sizeof(word));
+  return word;
+}
+
+/// The same, where bits past the edge read as clear.
+THINLY_INLINE uint64_t word_at(const Pattern& pattern, int64_t row, int64_t col) {
+  const int64_t left = pattern.cols - col;
+  if (left >= kWordCols) return whole_word_at(pattern, row, col);
+  const uint8_t* bytes = bits_at(pattern, row, col);
+  uint64_t word = 0;
   for (int64_t i = 0; 8 * i < left; ++i) word |= uint64_t{bytes[i]} << (8 * i);
   return word & ((uint64_t{1} << left) - 1);
 }

@@ -53,11 +53,6 @@ std::tuple<Tensor, Tensor, Part> sample(const Tensor& grad, const Tensor& seed, 
   return {packed.values, packed.metadata, sums};
 }
 
-Tensor column_sums(const Tensor& grad, int64_t dtype) {
-  Call call(grad);
-  return bias_gradient(call, matrix_of(grad), dtype_from(dtype));
-}
-
 Tensor dense_weight_gradient(const Tensor& grad, const Tensor& x, const Tensor& weight) {
   return weight_gradient(Call(grad), Matrix::of(grad), Matrix::of(x), matrix_of(weight));
 }
@@ -102,8 +97,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def(
       "recipe_sample(Tensor grad, Tensor seed, int stream, int sums_dtype) "
       "-> (Tensor, Tensor, Tensor?)");
-  m.def("recipe_column_sums(Tensor grad, int dtype) -> Tensor");
-  m.def("column_sums(Tensor grad, int dtype) -> Tensor");
   m.def("recipe_weight_gradient(Tensor grad, Tensor x, Tensor weight) -> Tensor");
   m.def(
       "recipe_fused_linear(Tensor x, Tensor values, Tensor metadata, int out_features, "
@@ -116,8 +109,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
 STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
   m.impl("recipe_pack", TORCH_BOX(&pack));
   m.impl("recipe_sample", TORCH_BOX(&sample));
-  m.impl("recipe_column_sums", TORCH_BOX(&column_sums));
-  m.impl("column_sums", TORCH_BOX(&column_sums));
   m.impl("recipe_weight_gradient", TORCH_BOX(&dense_weight_gradient));
   m.impl("recipe_fused_linear", TORCH_BOX(&fused_linear));
   m.impl("recipe_obstacles", TORCH_BOX(&recipe_obstacles));

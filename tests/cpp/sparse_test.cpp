@@ -122,7 +122,7 @@ class SparseProducts : public test::OnEachCpu {
     for (const Format format : kFormats) {
       const Matrix w(format, kRows, kCols);
       ASSERT_TRUE(validate(w.pattern));
-      for (const int64_t tokens : {1, 5, 20, 70}) {
+      for (const int64_t tokens : {1, 3, 5, 20, 70, 150, 600}) {
         SCOPED_TRACE(testing::Message() << "format " << static_cast<int>(format) << ", " << tokens);
         const Plan chosen =
             sparse_plan(target_of(Device::kCpu), w.pattern, {product, DType::kFloat32, tokens});
@@ -184,13 +184,45 @@ TEST_P(SparseProducts, Sampled) {
   });
 }
 
+/// Stands for kThreads threads, of which the last ends first.
+template <int64_t kThreads>
+void in_reversed_ranges(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) {
+  for (int64_t i = kThreads; i > 0; --i)
+    body(count * (i - 1) / kThreads, count * i / kThreads, state);
+}
+
+TEST_P(SparseProducts, GiveTheSameBitsOnAnyThreads) {
+  for (const Product product : {Product::kLinear, Product::kSampled}) {
+    for_each_case(product, [=](const Matrix& w, const Pattern& pattern, const Plan& chosen,
+                               Workspace workspace, int64_t tokens) {
+      const RandomMatrix x(tokens, kCols, 3);
+      const auto result_on = [&](ParallelFor threads) {
+        const Context context = {.parallel_for = threads};
+        const RandomMatrix y(tokens, kRows, 4);
+        std::vector<float> values(pattern.slots);
+        if (product == Product::kLinear) {
+          linear(context, chosen, x.view, pattern, w.view(), {}, y.view, workspace);
+          return y.values;
+        }
+        sampled(context, chosen, pattern, y.view.t(), x.view.t(),
+                {values.data(), DType::kFloat32, pattern.slots}, workspace);
+        return values;
+      };
+      const std::vector<float> alone = result_on(nullptr);
+      for (const auto threads : {in_reversed_ranges<2>, in_reversed_ranges<7>}) {
+        EXPECT_TRUE(result_on(threads) == alone);
+      }
+    });
+  }
+}
+
 TEST_P(SparseProducts, SampledOnATransposeInSeveralParts) {
   constexpr int64_t kSide = 700;
   for (const Format format : {Format::kCsr, Format::kBlock}) {
     const Matrix w(format, kSide, kSide);
     Room room(w.pattern);
     const Pattern transposed = transpose(w.pattern, room.indices());
-    for (const int64_t tokens : {3, 70}) {
+    for (const int64_t tokens : {3, 70, 270}) {
       const RandomMatrix lhs(kSide, tokens, 3);
       const RandomMatrix rhs(kSide, tokens, 4);
       const Plan chosen = sparse_plan(target_of(Device::kCpu), transposed,
@@ -212,16 +244,21 @@ TEST_P(SparseProducts, ExpandAndGather) {
   for (const Format format : kFormats) {
     const Matrix w(format, kRows, kCols);
     const Buffer scratch(conversion_workspace(target_of(Device::kCpu), w.pattern));
+    const RandomMatrix plain(kRows, kCols, 3);
     const RandomMatrix transposed(kCols, kRows, 3);
-    expand(kCpu, w.pattern, w.view(), transposed.view.t(), scratch.workspace());
-    for (int64_t i = 0; i < kRows * kCols; ++i) {
-      ASSERT_EQ(transposed.values[i], w(i % kRows, i / kRows));
-    }
-    std::vector<float> values(w.pattern.slots, NAN);
-    gather(kCpu, w.pattern, transposed.view.t(), {values.data(), DType::kFloat32, w.pattern.slots},
-           scratch.workspace());
-    for (int64_t i = 0; i < w.pattern.slots; ++i) {
-      ASSERT_EQ(values[i], std::isnan(w.values[i]) ? 0 : w.values[i]);
+    for (const MutableMatrixView& dense : {plain.view, transposed.view.t()}) {
+      expand(kCpu, w.pattern, w.view(), dense, scratch.workspace());
+      const auto* entries = static_cast<const float*>(dense.data);
+      for (int64_t i = 0; i < kRows * kCols; ++i) {
+        ASSERT_EQ(entries[i / kCols * dense.row_stride + i % kCols * dense.col_stride],
+                  w(i / kCols, i % kCols));
+      }
+      std::vector<float> values(w.pattern.slots, NAN);
+      gather({.parallel_for = in_reversed_ranges<7>}, w.pattern, dense,
+             {values.data(), DType::kFloat32, w.pattern.slots}, scratch.workspace());
+      for (int64_t i = 0; i < w.pattern.slots; ++i) {
+        ASSERT_EQ(values[i], std::isnan(w.values[i]) ? 0 : w.values[i]);
+      }
     }
   }
 }

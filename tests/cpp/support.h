@@ -22,9 +22,8 @@ class Buffer {
  public:
   explicit Buffer(int64_t bytes)
       : size_(static_cast<size_t>(bytes)),
-        data_(static_cast<std::byte*>(
-                  std::aligned_alloc(kBufferAlignment, round_up(size_ + 1, kBufferAlignment))),
-              std::free) {
+        data_(static_cast<std::byte*>(::operator new(size_, kAlignment)),
+              [](void* memory) { ::operator delete(memory, kAlignment); }) {
     std::fill_n(data_.get(), size_, std::byte{0xFF});
   }
 
@@ -35,6 +34,8 @@ class Buffer {
   Workspace workspace() const { return {data_.get(), size_}; }
 
  private:
+  static constexpr std::align_val_t kAlignment{kBufferAlignment};
+
   size_t size_;
   std::unique_ptr<std::byte, void (*)(void*)> data_;
 };

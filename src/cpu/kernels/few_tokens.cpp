@@ -11,66 +11,83 @@ using sparse::Format;
 using sparse::kWordCols;
 using sparse::LinearCall;
 
-/// As `spread`, for 2:4 slots. `first` and `second` are the bits of the entries in each slot.
-template <class W, int... kLane>
-THINLY_INLINE Vector<W> spread_slots(Vector<W> slots, uint64_t first, uint64_t second,
-                                     std::integer_sequence<int, kLane...> /*lanes*/) {
-  return keep_lanes<W>(__builtin_shufflevector(slots, slots, (kLane / 4 * 2)...), first) +
-         keep_lanes<W>(__builtin_shufflevector(slots, slots, (kLane / 4 * 2 + 1)...), second);
+/// The weights of the vector of a word's columns from `bit`. `from` is the word's first value.
+template <class T, Format kFormat>
+THINLY_INLINE Vector<Wide<T>> weights_at(const T* from, uint64_t word, int bit) {
+  using W = Wide<T>;
+  if constexpr (kFormat == Format::kBitmask) {
+    return spread<W>(load_widened(spread_start(from, word, bit)), word >> bit);
+  } else {
+    return spread_slots<W>(load_widened(from + bit / 4 * 2), word, bit,
+                           std::make_integer_sequence<int, kLanes<W>>{});
+  }
 }
 
-/// Multiplies one row with kTokens tokens from `token`. x has `stride` between its tokens.
-template <class T, Format kFormat, int kTokens>
-void multiply_row(const LinearCall& call, int64_t row, const Wide<T>* x, int64_t stride,
-                  int64_t token) {
+int64_t first_slot(const sparse::Pattern& pattern, int64_t row) {
+  return pattern.format == Format::kBitmask ? pattern.row_offsets[row]
+                                            : row * sparse::two_four_row_slots(pattern.cols);
+}
+
+template <class T>
+void finish(const LinearCall& call, int64_t token, int64_t row, Wide<T> sum) {
+  const Wide<T> bias = call.bias.data == nullptr ? 0 : read<Wide<T>>(call.bias, row);
+  at<T>(call.y, token, row) = convert<T>(sum + bias);
+}
+
+/// Multiplies kRows rows from `top` with kTokens tokens from `token`, so that each load serves
+/// several sums. x has `stride` between its tokens.
+template <class T, Format kFormat, int kRows, int kTokens>
+void multiply_rows(const LinearCall& call, int64_t top, const Wide<T>* x, int64_t stride,
+                   int64_t token) {
   using W = Wide<T>;
   constexpr int kSide = kLanes<W>;
-  constexpr int kChains = kTokens == 1 ? 4 : 2;
-  // A word's loads reach this far from its first value.
-  constexpr int kReach = kWordCols + kSide;
-  constexpr int kAhead = 2048 / sizeof(T);
+  constexpr int kChains = 2;
   const sparse::Pattern pattern = call.pattern;
-  const T* values = static_cast<const T*>(call.values.data);
-  int64_t slot = kFormat == Format::kBitmask ? pattern.row_offsets[row]
-                                             : row * sparse::two_four_row_slots(pattern.cols);
-  Vector<W> sums[kTokens][kChains] = {};
-  T padded[kReach];
-  for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
-    const uint64_t word = word_at(pattern, row, col);
-    const uint64_t second = sparse::in_second_slot(word);
-    const T* from = values + slot;
-    __builtin_prefetch(from + kAhead);
-    if (slot + kReach > pattern.slots) [[unlikely]] {
-      for (int i = 0; i < kReach; ++i) padded[i] = slot + i < pattern.slots ? from[i] : T{};
-      from = padded;
-    }
+  const T* from[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    from[r] = static_cast<const T*>(call.values.data) + first_slot(pattern, top + r);
+  }
+  // Rows may be short, so the prefetches go to the same place in the next rows.
+  const int64_t ahead = larger(first_slot(pattern, top + kRows) - first_slot(pattern, top), 512);
+  x += token * stride;
+  Vector<W> sums[kRows][kTokens][kChains] = {};
+  const auto add_words = [&](int64_t col, const auto& word_of) __attribute__((always_inline)) {
     THINLY_UNROLL
-    for (int bit = 0; bit < kWordCols; bit += kSide) {
-      Vector<W> weights;
-      if constexpr (kFormat == Format::kBitmask) {
-        const int before = __builtin_popcountll(word & ((uint64_t{1} << bit) - 1));
-        weights = spread<W>(load_widened(from + before), word >> bit);
-      } else {
-        weights = spread_slots<W>(load_widened(from + bit / 4 * 2), (word & ~second) >> bit,
-                                  second >> bit, std::make_integer_sequence<int, kSide>{});
-      }
+    for (int r = 0; r < kRows; ++r) {
+      const uint64_t word = word_of(r);
+      __builtin_prefetch(from[r] + ahead);
       THINLY_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        sums[t][bit / kSide % kChains] +=
-            weights * load_widened(x + (token + t) * stride + col + bit);
+      for (int bit = 0; bit < kWordCols; bit += kSide) {
+        const Vector<W> weights = weights_at<T, kFormat>(from[r], word, bit);
+        THINLY_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          sums[r][t][bit / kSide % kChains] += weights * load_widened(x + t * stride + col + bit);
+        }
       }
+      from[r] += kFormat == Format::kBitmask ? __builtin_popcountll(word) : kWordCols / 2;
     }
-    slot += kFormat == Format::kBitmask ? __builtin_popcountll(word) : kWordCols / 2;
+  };
+  int64_t col = 0;
+  for (; col + kWordCols <= pattern.cols; col += kWordCols) {
+    add_words(col, [&](int r) { return whole_word_at(pattern, top + r, col); });
   }
+  if (col < pattern.cols) add_words(col, [&](int r) { return word_at(pattern, top + r, col); });
   THINLY_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    Vector<W> sum = sums[t][0];
-    THINLY_UNROLL
-    for (int c = 1; c < kChains; ++c) sum += sums[t][c];
-    W total = call.bias.data == nullptr ? W{0} : read<W>(call.bias, row);
-    for (int lane = 0; lane < kSide; ++lane) total += sum[lane];
-    at<T>(call.y, token + t, row) = convert<T>(total);
+  for (int i = 0; i < kRows * kTokens; ++i) {
+    const auto& chains = sums[i / kTokens][i % kTokens];
+    finish<T>(call, token + i % kTokens, top + i / kTokens, sum_of_lanes<W>(chains[0] + chains[1]));
   }
+}
+
+/// The same for one row, entry by entry, where a vector would reach outside the values.
+template <class T>
+void multiply_edge_row(const LinearCall& call, int64_t row, const Wide<T>* x, int64_t stride) {
+  const T* values = static_cast<const T*>(call.values.data);
+  Wide<T> sums[kFewTokens] = {};
+  for_each_bit(call.pattern, row, first_slot(call.pattern, row), [&](int64_t col, int64_t slot) {
+    for (int64_t t = 0; t < call.x.rows; ++t) sums[t] += widen(values[slot]) * x[t * stride + col];
+  });
+  for (int64_t token = 0; token < call.x.rows; ++token) finish<T>(call, token, row, sums[token]);
 }
 
 template <class T, Format kFormat>
@@ -83,12 +100,27 @@ void multiply(const Context& context, const LinearCall& call) {
       x[token * stride + col] = col < call.x.cols ? widen(at<T>(call.x, token, col)) : 0;
     }
   }
-  parallel(context, call.pattern.rows, [&](int64_t row) {
+  const sparse::Pattern& pattern = call.pattern;
+  constexpr int kRows = 4;
+  constexpr int kBehind = kFormat == Format::kBitmask ? kSpreadBehind : 0;
+  constexpr int kBeyond = kLanes<Wide<T>> + (kFormat == Format::kBitmask ? 0 : kWordCols / 2);
+  parallel(context, ceil_div(pattern.rows, kRows), [&](int64_t task) {
+    const int64_t top = task * kRows;
+    const int64_t bottom = smaller(top + kRows, pattern.rows);
+    if (bottom - top < kRows || first_slot(pattern, top) < kBehind ||
+        first_slot(pattern, bottom) + kBeyond > pattern.slots) {
+      for (int64_t row = top; row < bottom; ++row) multiply_edge_row<T>(call, row, x, stride);
+      return;
+    }
     int64_t token = 0;
-    for (; token + 4 <= tokens; token += 4)
-      multiply_row<T, kFormat, 4>(call, row, x, stride, token);
-    if (tokens - token >= 2) multiply_row<T, kFormat, 2>(call, row, x, stride, token);
-    if (tokens % 2 != 0) multiply_row<T, kFormat, 1>(call, row, x, stride, tokens - 1);
+    for (; token + 4 <= tokens; token += 4) {
+      for (int64_t row = top; row < bottom; ++row)
+        multiply_rows<T, kFormat, 1, 4>(call, row, x, stride, token);
+    }
+    for (int64_t row = top; row < bottom && tokens - token >= 2; row += 2) {
+      multiply_rows<T, kFormat, 2, 2>(call, row, x, stride, token);
+    }
+    if (tokens % 2 != 0) multiply_rows<T, kFormat, kRows, 1>(call, top, x, stride, tokens - 1);
   });
 }
 

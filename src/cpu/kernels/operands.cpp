@@ -87,6 +87,10 @@ template struct Panels<float, 1>;
 template struct Panels<float, kLineVectors>;
 template struct Panels<double, 1>;
 template struct Panels<double, kLineVectors>;
+#ifndef __AVX512F__  // There, no line is longer.
+template struct Panels<float, kLongLineVectors>;
+template struct Panels<double, kLongLineVectors>;
+#endif
 template struct WideValues<float>;
 template struct WideValues<double>;
 

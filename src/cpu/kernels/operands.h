@@ -33,9 +33,10 @@ void visit_narrow(DType dtype, const Visitor& visitor) {
 }
 
 /// Calls `visitor(Line<W, kVectors>{})` with the lines that the rounds use.
-template <class Visitor>
+template <int kLongest = kLineVectors, class Visitor>
 void visit_line(DType dtype, const Rounds& rounds, const Visitor& visitor) {
   visit_wide(dtype, [&]<class W>(W) {
+    if (rounds.line_vectors == kLongest) return visitor(Line<W, kLongest>{});
     rounds.line_vectors == 1 ? visitor(Line<W, 1>{}) : visitor(Line<W>{});
   });
 }
@@ -151,8 +152,10 @@ void sample_rounds(const Context& context, const sparse::SampledCall& call, cons
   if (pattern.kept * pattern.block_rows * pattern.block_cols < call.values.size) {
     __builtin_memset(call.values.data, 0, call.values.size * size_of(call.values.dtype));
   }
-  for (int64_t begin = 0; begin < pattern.kept; begin += room.part) {
-    const Part part = {begin, smaller(begin + room.part, pattern.kept)};
+  for (int64_t begin = 0, end = 0; begin < pattern.kept; begin = end) {
+    end = smaller(begin + room.part, pattern.kept);
+    if (pattern.format == sparse::Format::kCsr) end = pattern.row_offsets[row_of(pattern, end)];
+    const Part part = {begin, end};
     W* sums = WideValues<W>::start(context, call, part);
     for (int64_t token = 0; token < tokens; token += each) {
       if (begin == 0 || each < tokens) {

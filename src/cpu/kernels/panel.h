@@ -7,12 +7,22 @@
 
 namespace thinly::cpu::THINLY_ISA {
 
+inline constexpr int kLongLineVectors = long_line_vectors(Backend::THINLY_ISA_BACKEND);
+
 /// One feature of a panel's tokens.
 template <class W, int kVectors = kLineVectors>
 struct Line {
   static constexpr int kTokens = kVectors * kLanes<W>;
   Vector<W> vectors[kVectors];
 };
+
+/// Hides how the address is made. An operand with an index register costs Intel's cores twice.
+template <class L>
+THINLY_INLINE const L& line_at(const L* lines, int64_t index) {
+  const L* line = lines + index;
+  asm("" : "+r"(line));
+  return *line;
+}
 
 /// Up to `count` of a matrix's rows, from `first`.
 template <class View>

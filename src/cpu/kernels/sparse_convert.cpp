@@ -38,12 +38,13 @@ THINLY_INLINE void for_each_entry(const Pattern& pattern, int64_t row, const Vis
   }
 }
 
-/// Expands a row of a kBitmask pattern a vector at a time, unless it lies too near the values' end.
+/// Expands a row of a kBitmask pattern a vector at a time, unless it lies too near an end of the
+/// values.
 template <class Bits>
 bool spread_row(const Pattern& pattern, int64_t row, const Bits* values, Bits* to) {
   if constexpr (sizeof(Bits) == sizeof(float) && kCanSpread) {
     using W = std::conditional_t<sizeof(Bits) == sizeof(float), float, void>;
-    if (pattern.format != Format::kBitmask ||
+    if (pattern.format != Format::kBitmask || pattern.row_offsets[row] < kSpreadBehind ||
         pattern.slots < pattern.row_offsets[row + 1] + kLanes<W>) {
       return false;
     }
@@ -54,8 +55,7 @@ bool spread_row(const Pattern& pattern, int64_t row, const Bits* values, Bits* t
       THINLY_UNROLL
       for (int bit = 0; bit < kWordCols; bit += kLanes<W>) {
         Vector<W> packed;
-        __builtin_memcpy(&packed, from + __builtin_popcountll(word & ((uint64_t{1} << bit) - 1)),
-                         sizeof(packed));
+        __builtin_memcpy(&packed, spread_start(from, word, bit), sizeof(packed));
         vectors[bit / kLanes<W>] = spread<W>(packed, word >> bit);
       }
       from += __builtin_popcountll(word);
@@ -71,14 +71,48 @@ bool spread_row(const Pattern& pattern, int64_t row, const Bits* values, Bits* t
   }
 }
 
+/// Gathers a row of a kBitmask pattern a vector at a time. Each store reaches past its values, so
+/// the row's last ones go one by one: the next row may be another thread's.
+template <class Bits>
+bool squeeze_row(const Pattern& pattern, int64_t row, const Bits* from, Bits* values) {
+  if constexpr (sizeof(Bits) == sizeof(float) && kCanSpread) {
+    using W = std::conditional_t<sizeof(Bits) == sizeof(float), float, void>;
+    if (pattern.format != Format::kBitmask) return false;
+    Bits* to = values + pattern.row_offsets[row];
+    const Bits* end = values + pattern.row_offsets[row + 1];
+    for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
+      uint64_t word = word_at(pattern, row, col);
+      if (col + kWordCols > pattern.cols || __builtin_popcountll(word) + kLanes < W >> end - to) {
+        for (; word != 0; word &= word - 1) *to++ = from[col + __builtin_ctzll(word)];
+        continue;
+      }
+      THINLY_UNROLL
+      for (int bit = 0; bit < kWordCols; bit += kLanes<W>) {
+        const uint64_t bits = word >> bit & ((1U << kLanes<W>)-1);
+        Vector<W> vector;
+        __builtin_memcpy(&vector, from + col + bit, sizeof(vector));
+        vector = squeeze<W>(vector, bits);
+        __builtin_memcpy(to, &vector, sizeof(vector));
+        to += __builtin_popcountll(bits);
+      }
+    }
+    return true;
+  } else {
+    return false;
+  }
+}
+
 }  // namespace
 
 void count_rows(const Context& context, const Pattern& pattern, int64_t* row_offsets) {
   parallel(context_for(context, pattern.rows * pattern.cols / kWordCols), pattern.rows,
            [&](int64_t row) {
-             int64_t kept = 0;
-             for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
-               kept += __builtin_popcountll(word_at(pattern, row, col));
+             const int64_t whole = pattern.cols / kWordCols * kWordCols;
+             int64_t kept = __builtin_popcountll(word_at(pattern, row, whole));
+
+#pragma GCC unroll 4
+             for (int64_t col = 0; col < whole; col += kWordCols) {
+               kept += __builtin_popcountll(whole_word_at(pattern, row, col));
              }
              row_offsets[row + 1] = kept;
            });
@@ -114,6 +148,7 @@ void sparse_gather(const Context& context, const Pattern& pattern, const MatrixV
       const Bits* from = &at<Bits>(dense, row, 0);
       Bits* to = static_cast<Bits*>(values.data);
       const int64_t stride = dense.col_stride;
+      if (stride == 1 && squeeze_row(pattern, row, from, to)) return;
       for_each_entry(pattern, row, [=](int64_t col, int64_t i) { to[i] = from[col * stride]; });
     });
   });

@@ -106,9 +106,10 @@ void multiply(const Context& context, const sparse::LinearCall& call, const Roun
 void two_four_fixed_linear(const Context& any_context, const sparse::LinearCall& call) {
   const Context context = context_for(any_context, call.pattern, call.x.rows);
   const Rounds rounds = room_of(call).rounds;
-  visit_line(call.x.dtype, rounds, [&]<class W, int kVectors>(const Line<W, kVectors>&) {
-    multiply<W, kVectors>(context, call, rounds);
-  });
+  visit_line<kLongLineVectors>(call.x.dtype, rounds,
+                               [&]<class W, int kVectors>(const Line<W, kVectors>&) {
+                                 multiply<W, kVectors>(context, call, rounds);
+                               });
 }
 
 }  // namespace thinly::cpu::THINLY_ISA

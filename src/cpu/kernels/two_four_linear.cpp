@@ -53,6 +53,8 @@ void two_four_linear(const Context& context, const LinearCall& call) {
   const Rounds rounds = packed_rounds(Backend::THINLY_ISA_BACKEND, call.w.dtype, call.x.rows,
                                       round_up(call.w.cols, kRecordSide));
   visit(call.w.dtype, [&]<class T>(T) {
+    if (rounds.line_vectors == kLongLineVectors)
+      return multiply<T, kLongLineVectors>(context, call, rounds);
     (rounds.line_vectors == 1 ? multiply<T, 1> : multiply<T, kLineVectors>)(context, call, rounds);
   });
 }

@@ -12,58 +12,99 @@ namespace thinly::cpu::THINLY_ISA {
 
 inline constexpr int kVectorBytes = vector_bytes(Backend::THINLY_ISA_BACKEND);
 
-template <class T>
+template <class T, int kBytes>
 struct VectorOf {
   // GCC ignores the attribute on an alias of a dependent type.
-  typedef T Type __attribute__((vector_size(kVectorBytes), may_alias));  // NOLINT(*-use-using)
+  typedef T Type __attribute__((vector_size(kBytes), may_alias));  // NOLINT(*-use-using)
 };
 
-template <class T>
-using Vector = typename VectorOf<T>::Type;
+template <class T, int kBytes = kVectorBytes>
+using Vector = typename VectorOf<T, kBytes>::Type;
 
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
-/// a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
-template <int kFirst, class V, int... kLane>
+/// Shuffles are cheapest within a vector's parts of 16 bytes.
+template <class T>
+inline constexpr int kPartLanes = 16 / sizeof(T);
+
+/// In each run of kRun lanes: units of kUnit lanes from a and b in turn, from one half of the run.
+template <int kUnit, int kRun, int kHalf, class V, int... kLane>
 THINLY_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane))...);
+  return __builtin_shufflevector(
+      a, b,
+      (kLane / kRun * kRun + kHalf * kRun / 2 + kLane % kRun / kUnit / 2 * kUnit + kLane % kUnit +
+       kLane / kUnit % 2 * sizeof...(kLane))...);
 }
 
-template <class T>
-THINLY_INLINE void transpose(Vector<T> (&square)[kLanes<T>]) {
-  constexpr int kHalf = kLanes<T> / 2;
+/// Transposes the units in each run of lanes, among vectors that lie kUnit apart.
+template <class T, int kUnit, int kRun>
+THINLY_INLINE void transpose_units(Vector<T> (&square)[kLanes<T>]) {
   constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>{};
   THINLY_UNROLL
-  for (int round = 1; round < kLanes<T>; round *= 2) {
+  for (int round = kUnit; round < kRun; round *= 2) {
     Vector<T> next[kLanes<T>];
     THINLY_UNROLL
-    for (int i = 0; i < kLanes<T>; i += 2) {
-      next[i] = interleave<0>(square[i / 2], square[i / 2 + kHalf], kAll);
-      next[i + 1] = interleave<kHalf>(square[i / 2], square[i / 2 + kHalf], kAll);
+    for (int i = 0; i < kLanes<T>; ++i) {
+      const int from = i / kRun * kRun + i % kRun / kUnit / 2 * kUnit + i % kUnit;
+      next[i] = i / kUnit % 2 == 0
+                    ? interleave<kUnit, kRun, 0>(square[from], square[from + kRun / 2], kAll)
+                    : interleave<kUnit, kRun, 1>(square[from], square[from + kRun / 2], kAll);
     }
     THINLY_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) square[i] = next[i];
   }
 }
 
-/// The sums of neighbouring lanes: those of a, and then those of b.
-template <class V, int... kLane>
+template <class T>
+THINLY_INLINE void transpose(Vector<T> (&square)[kLanes<T>]) {
+  transpose_units<T, 1, kPartLanes<T>>(square);
+  if constexpr (kPartLanes<T> < kLanes<T>) transpose_units<T, kPartLanes<T>, kLanes<T>>(square);
+}
+
+/// In each part, the sums of neighbouring lanes: those of a, and then those of b.
+template <int kPart, class V, int... kLane>
 THINLY_INLINE V add_pairs(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (2 * kLane)...) +
-         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+  constexpr auto kEven = [](int lane) {
+    return lane / kPart * kPart + 2 * lane % kPart + 2 * lane / kPart % 2 * sizeof...(kLane);
+  };
+  return __builtin_shufflevector(a, b, kEven(kLane)...) +
+         __builtin_shufflevector(a, b, (kEven(kLane) + 1)...);
+}
+
+/// The sum of a vector's parts. The lanes are those of one half.
+template <class T, int kBytes, int... kLane>
+THINLY_INLINE Vector<T, 16> add_parts(Vector<T, kBytes> vector,
+                                      std::integer_sequence<int, kLane...> /*lanes*/) {
+  if constexpr (kBytes == 16) {
+    return vector;
+  } else {
+    return add_parts<T, kBytes / 2>(
+        __builtin_shufflevector(vector, vector, kLane...) +
+            __builtin_shufflevector(vector, vector, (kLane + sizeof...(kLane))...),
+        std::make_integer_sequence<int, sizeof...(kLane) / 2>{});
+  }
+}
+
+template <class T>
+THINLY_INLINE T sum_of_lanes(Vector<T> vector) {
+  const auto part =
+      add_parts<T, kVectorBytes>(vector, std::make_integer_sequence<int, kLanes<T> / 2>{});
+  T sum = part[0];
+  for (int lane = 1; lane < kPartLanes<T>; ++lane) sum += part[lane];
+  return sum;
 }
 
 /// Lane i is the sum of the lanes of `vectors[i]`, each added in the same order.
-template <class T, int kCount = kLanes<T>>
-THINLY_INLINE Vector<T> lane_sums(const Vector<T>* vectors) {
-  if constexpr (kCount == 1) {
-    return vectors[0];
-  } else {
-    return add_pairs(lane_sums<T, kCount / 2>(vectors),
-                     lane_sums<T, kCount / 2>(vectors + kCount / 2),
-                     std::make_integer_sequence<int, kLanes<T>>{});
+template <class T>
+THINLY_INLINE Vector<T, 16> lane_sums(const Vector<T> (&vectors)[kPartLanes<T>]) {
+  constexpr int kPart = kPartLanes<T>;
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>{};
+  Vector<T> sums = add_pairs<kPart>(vectors[0], vectors[1], kAll);
+  if constexpr (kPart == 4) {
+    sums = add_pairs<kPart>(sums, add_pairs<kPart>(vectors[2], vectors[3], kAll), kAll);
   }
+  return add_parts<T, kVectorBytes>(sums, std::make_integer_sequence<int, kLanes<T> / 2>{});
 }
 
 /// How many vectors of sums a kernel can keep in registers, beside its operands.
