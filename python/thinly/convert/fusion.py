@@ -152,7 +152,7 @@ def _recognise(module: nn.Module) -> Fusion | None:
             if all(_matches(output, y) for output in outputs):
                 functions = {name: value for name, value in vars(module).items() if callable(value)}
                 parts = Fusion.parts_of({**module._modules, **functions})
-                return Fusion(order, activation, parts, inner, outer)
+                return Fusion(order, activation, parts, inner, outer, Fusion.settings_of(module))
     return None
 
 

@@ -14,6 +14,8 @@ from thinly.recipes._harness import run
 from thinly.recipes._sparse_weights import SPARSE_WEIGHTS
 from thinly.recipes._steps import fusion_obstacle
 
+_SETTINGS = (bool, int, float, str, type(None))
+
 
 def _traits(part: Any) -> tuple[Any, ...]:
     """What can change a child's meaning while it stays the same object."""
@@ -46,6 +48,7 @@ class Fusion:
         parts: The attributes that the MLP was recognised with, as (name, value, traits).
         inner_dropouts: Those before the last layer, which only an unfused call can apply.
         outer_dropouts: Those after it.
+        settings: The module's own numbers and switches at that time, as (name, value).
     """
 
     layers: tuple[SemiSparseWeight, ...]
@@ -53,10 +56,19 @@ class Fusion:
     parts: tuple[tuple[str, Any, tuple[Any, ...]], ...]
     inner_dropouts: tuple[nn.Dropout, ...] = ()
     outer_dropouts: tuple[nn.Dropout, ...] = ()
+    settings: tuple[tuple[str, Any], ...] = ()
 
     @staticmethod
     def parts_of(named: dict[str, Any]) -> tuple[tuple[str, Any, tuple[Any, ...]], ...]:
         return tuple((name, part, _traits(part)) for name, part in named.items())
+
+    @staticmethod
+    def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
+        return tuple(
+            (name, value)
+            for name, value in vars(module).items()
+            if type(value) in _SETTINGS and name != "training" and not name.startswith("_")
+        )
 
     def obstacle(self, parent: nn.Module) -> str | None:
         """Why a call would not be fused here and now."""
@@ -68,6 +80,10 @@ class Fusion:
                 return "a part of its MLP has been changed, or is sharded by itself"
             if is_child and _is_watched(part):
                 return "a part of its MLP has hooks"
+        for name, value in self.settings:
+            now = getattr(parent, name, ())
+            if type(now) is not type(value) or now != value:
+                return f"its MLP's {name} has been changed"
         if any(dropout.training and dropout.p > 0 for dropout in self.inner_dropouts):
             return "its MLP has dropout between the layers"
         first = self.layers[0]

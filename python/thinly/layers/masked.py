@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from thinly._autograd import eager_function
 from thinly._checks import check_matrix
 from thinly._library import restored
 from thinly._modes import compute_dtype, needs_torch_operations
@@ -25,6 +26,22 @@ Self = TypeVar("Self", bound="_MaskedTokens")
 # The 16-bit multiplications that a device does while the host makes one sparse call.
 _PRODUCTS_PER_CALL = {"cuda": 2e10}
 _DENSE_BATCH = "a batch of several matrices takes one dense product, which beats a call for each"
+
+# The second tensor, with the first one's place in the graph.
+_stand_in = eager_function(
+    "StandIn", lambda ctx, wide, narrow: narrow.detach(), lambda ctx, grad: (grad, None)
+)
+
+
+def _for_each(count: int, stored: Any, computed: Any) -> list[Any]:
+    """A parameter for each of several products, whose gradients then add up in fp32 or better."""
+    narrow = computed is not None and computed.element_size() == 2
+    if count == 1 or not (narrow and torch.is_grad_enabled() and stored.requires_grad):
+        return [computed] * count
+    wide = stored.float()
+    if torch.compiler.is_compiling():
+        return [wide.to(computed.dtype) for _ in range(count)]
+    return [_stand_in(wide, computed.detach()) for _ in range(count)]
 
 
 class _MaskedTokens(Patterned):
@@ -67,8 +84,8 @@ class _MaskedTokens(Patterned):
         return self.in_features if self._side == "in" else self.out_features
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, pattern = self.weight, self._pattern()
-        self._check_input(input, weight)
+        stored, pattern = (self.weight, self.bias), self._pattern()
+        self._check_input(input, stored[0])
         tokens = input.shape[-2] if input.dim() > 1 else 1
         if tokens != pattern.shape[0]:
             raise ValueError(
@@ -76,8 +93,8 @@ class _MaskedTokens(Patterned):
                 f"{pattern.shape}; they need the same number of tokens"
             )
         dtype = compute_dtype(input)
-        x, weight = input.to(dtype), weight.to(dtype)
-        bias = None if self.bias is None else self.bias.to(dtype)
+        x, weight = input.to(dtype), stored[0].to(dtype)
+        bias = None if stored[1] is None else stored[1].to(dtype)
         shape = (*x.shape[:-1], self.out_features)
         if x.is_meta or x.numel() == 0 or needs_torch_operations(x) or self._batch_is_dense(x):
             pruned = pattern.mask().logical_not().view(*x.shape[-2:-1], self._width())
@@ -86,7 +103,11 @@ class _MaskedTokens(Patterned):
             if x.dim() == 2:
                 return self._sparse(pattern, x, weight, bias)
             batch = x.reshape(-1, tokens, self.in_features).unbind()
-            results = [self._sparse(pattern, matrix, weight, bias) for matrix in batch]
+            weights = _for_each(len(batch), stored[0], weight)
+            biases = _for_each(len(batch), stored[1], bias)
+            results = [
+                self._sparse(pattern, *each) for each in zip(batch, weights, biases, strict=True)
+            ]
         except (RuntimeError, ValueError) as error:
             raise restored(error, self._who()) from None
         return (results[0] if len(results) == 1 else torch.stack(results)).view(shape)

@@ -4,6 +4,7 @@ Each one's gradients are again among the four, so derivatives of any order are e
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,10 +53,17 @@ def linear(
         return _planned.linear(pattern, values, x, bias, transposed, column_major)
     if needs_torch_operations(x):
         weight = _by_torch.expand(_expandable(pattern), values)
+        if weight.requires_grad and not torch.compiler.is_compiling():
+            weight.register_hook(partial(_add_to_watchers, pattern))
         bias = None if bias is None else bias.to(x.dtype)
         y = F.linear(x, weight.t() if transposed else weight, bias)
         return y.t().contiguous() if column_major else y
     return _linear.traceable(*pattern.parts(), values, x, bias, transposed, column_major)
+
+
+def _add_to_watchers(pattern: Pattern, grad: Tensor) -> None:
+    for total in _planned.watching(pattern):
+        total += grad.detach()
 
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ W is the matrix with `values` on the pattern. Operands have one dtype, and autoc
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -142,10 +142,14 @@ def linear(
     return result
 
 
+def watching(pattern: Pattern) -> Sequence[Tensor]:
+    return watchers.get(pattern.first.data_ptr(), ()) if watchers else ()
+
+
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The values of left^T right. Both have their tokens in the leading dimensions."""
     chosen = plan(pattern, SAMPLED, left.dtype, left.shape[:-1].numel())
-    sums = watchers.get(pattern.first.data_ptr(), ()) if watchers else ()
+    sums = watching(pattern)
     if chosen.kernel != EXPAND and not sums:
         values = _sampled(*derived(pattern).indexed.parts(), left, right, *chosen[:2])
         return _shaped(pattern, values)
