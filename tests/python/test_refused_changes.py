@@ -12,6 +12,7 @@ import thinly
 from patterns import layer_and_twin
 from ranks import on_two_ranks
 from reference import mlp
+from thinly.extend import SparsityBuilder
 
 
 def hooks():
@@ -29,6 +30,10 @@ def wrapped_models(rank, folder):
     assert hooks() == 0
     with pytest.raises(ValueError, match="before wrapping"):
         thinly.prune(wrapped.module)
+    wrapped, builder = nn.parallel.DistributedDataParallel(mlp()), SparsityBuilder()
+    builder.set_weight("0.weight", thinly.Magnitude(0.5))
+    with pytest.raises(ValueError, match="before wrapping"):
+        builder.sparsify_model_inplace(wrapped.module)
 
     mesh, model = init_device_mesh("cpu", (2,)), mlp()
     thinly.prune(model, thinly.Magnitude(0.5))

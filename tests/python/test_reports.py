@@ -105,3 +105,10 @@ def test_layers_that_keep_their_kernel(device, timed, cls, recipe):
     (before,), (after,) = thinly.report(layer).layers, thinly.tune(layer, x, backward=True).layers
     assert (after.kernel, after.reason, after.speedup) == (before.kernel, before.reason, 3)
     assert ("aten::linear" in operators_of(lambda: layer(x))) == (after.kernel == "expand")
+
+
+def test_densify_says_where_outputs_change():
+    model = nn.Sequential(thinly.SemiSparseLinear(8, 8), thinly.SemiSparseActivationLinear(8, 8))
+    same, changed = thinly.densify(model).layers
+    assert same.reason is None
+    assert "outputs change" in changed.reason

@@ -1,5 +1,6 @@
 """Calls that leave a layer's usual path, where a term is easily lost."""
 
+import copy
 import pickle
 
 import pytest
@@ -61,3 +62,16 @@ def test_a_fused_mlp_follows_its_own_settings(name, value):
     assert name in thinly.report(model).layers[0].reason
     for y in model(x), call(x):
         assert torch.equal(y, Adjustable.forward(model[0], x))
+
+
+class Subclass(nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_fused_mlp_of_subclasses_is_copied(duplicate):
+    model, x = nn.Sequential(Subclass(8, 16), nn.GELU(), Subclass(16, 8)), torch.randn(4, 8)
+    thinly.sparsify(model, fuse=True)
+    other = duplicate(model)
+    assert [layer.fused for layer in thinly.report(other).layers] == [True, True]
+    assert torch.equal(other(x), model(x))

@@ -1,6 +1,5 @@
 """Fixing a pattern in each of a model's linear layers."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
 from thinly.layers._alignment import align_parameters
 from thinly.layers._ddp import ddp_around
-from thinly.layers.base import Layer
+from thinly.layers.base import Layer, tied_parameters
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.layers.sparse_linear import (
     SparseLinear,
@@ -91,12 +90,12 @@ def prune(
 
 def _reasons(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
     reasons = obstacles(model, layers, allow_torch_masks=True)
-    holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+    tied = tied_parameters(model)
     for name, layer in layers.items():
         own = [p for key, p in layer.named_parameters(recurse=False) if key != "bias"]
         if isinstance(layer, Layer) and not isinstance(layer, SparseLinear | SemiSparseWeight):
             reasons.setdefault(name, f"it is a {type(layer).__name__}")
-        elif any(holders[id(p)] > 1 for p in own):
+        elif any(id(p) in tied for p in own):
             reasons.setdefault(name, "its weight is tied to another module's")
         elif parametrize.is_parametrized(layer):
             reasons.setdefault(name, "it has a parametrization")

@@ -25,7 +25,9 @@ from thinly.extend.wrapper import (
     gradient_stages,
     wrap,
 )
+from thinly.layers._ddp import ddp_around
 from thinly.layers._distributed import is_sharded
+from thinly.layers._reorder import replace_parameters
 from thinly.layers.base import Layer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -120,13 +122,7 @@ class SparsityBuilder:
             raise TypeError(
                 f"SparsityBuilder: expected a torch optimizer, not {type(optimizer).__name__}"
             )
-        replaced = self._convert(model)
-        for group in optimizer.param_groups:
-            for position, old in enumerate(group["params"]):
-                if id(old) in replaced:
-                    group["params"][position] = replaced[id(old)]
-                    if old in optimizer.state:
-                        optimizer.state[replaced[id(old)]] = optimizer.state.pop(old)
+        replace_parameters(optimizer, self._convert(model))
         return model, optimizer
 
     def get_sparse_model(self, model: Model) -> Model:
@@ -146,6 +142,11 @@ class SparsityBuilder:
                     raise ValueError(
                         f"SparsityBuilder: {weights[id(parameter)][0]!r} belongs to a "
                         f"{type(module).__name__}; call thinly.densify on the model first"
+                    )
+                if id(parameter) in weights and ddp_around(module) is not None:
+                    raise ValueError(
+                        "SparsityBuilder: DDP would not train the new Parameters; "
+                        "convert the model before wrapping it"
                     )
         replaced = {
             key: _named(name, _parameter, parameters[name], request)

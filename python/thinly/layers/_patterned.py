@@ -7,22 +7,15 @@ import torch
 from torch import Tensor
 
 from thinly._modes import compute_dtype
-from thinly.layers import _ddp, _distributed
+from thinly.layers import _ddp, _distributed, _pattern_buffers
 from thinly.layers.base import Layer, parameter_bytes
 from thinly.ops import _derived, _planned
-from thinly.ops._pattern import BITMASK, BLOCK, BLOCK_SIDES, CSR, FORMAT_NAMES, TWO_FOUR, Pattern
+from thinly.ops._pattern import BITMASK, BLOCK, FORMAT_NAMES, TWO_FOUR, Pattern
 from thinly.records import LayerReport
-
-_DTYPES = {
-    "pattern_shape": torch.int64,
-    "bitmask": torch.uint8,
-    "row_offsets": torch.int64,
-    "column_indices": torch.int32,
-}
 
 
 class Patterned(Layer):
-    """Its buffers are `pattern_shape`, and `bitmask` or `row_offsets` and `column_indices`."""
+    """A layer whose buffers are those of `_pattern_buffers`."""
 
     _sizes: tuple[int, ...]
     _main_parameter: str
@@ -31,8 +24,6 @@ class Patterned(Layer):
     # A report describes the kernels of a training batch, unless `tune` has seen another size.
     _reported_rows = 512
 
-    # FSDP2 sets this.
-    _is_fsdp_managed_module = False
     _ranks_agree = False
 
     @property
@@ -49,7 +40,7 @@ class Patterned(Layer):
     def _set_pattern(self, pattern: Pattern, in_place: bool = False) -> None:
         """`in_place` keeps the memory where it fits, because a CUDA graph may point to it."""
         _ddp.watch()
-        for name, new in _arrays(pattern).items():
+        for name, new in _pattern_buffers.of(pattern).items():
             old = self._buffers.get(name)
             if new is None:
                 self._buffers.pop(name, None)
@@ -66,7 +57,7 @@ class Patterned(Layer):
             _derived.refresh(self._pattern())
 
     def _drop_pattern(self) -> None:
-        for name in _DTYPES:
+        for name in _pattern_buffers.DTYPES:
             self._buffers.pop(name, None)
         for name in ("_sizes", "_name", "_ranks_agree", "_reported_rows"):
             vars(self).pop(name, None)
@@ -113,18 +104,6 @@ class Patterned(Layer):
             _distributed.check_agreement(self._who(), old, list(self._pattern().parts()[:2]))
             self._ranks_agree = True
 
-    def _pattern_from(self, state: dict[str, Tensor]) -> Pattern:
-        """The pattern of a checkpoint, whose keys have lost their prefix."""
-        rows, cols, height, width = state["pattern_shape"].tolist()
-        shape, block = (rows, cols), (height, width)
-        if "bitmask" in state:
-            values = state[self._main_parameter]
-            kind = TWO_FOUR if values.dim() == 2 else BITMASK
-            return Pattern.of(kind, shape, values.numel(), state["bitmask"], None, block)
-        columns, kind = state["column_indices"], CSR if block == (1, 1) else BLOCK
-        slots = columns.numel() * height * width
-        return Pattern.of(kind, shape, slots, state["row_offsets"], columns, block)
-
     def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
         """Makes room for a checkpoint with this pattern, or raises ValueError if it cannot fit."""
         raise NotImplementedError
@@ -137,11 +116,11 @@ class Patterned(Layer):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *arguments: Any
     ) -> None:
-        names = (*_DTYPES, self._main_parameter)
+        names = (*_pattern_buffers.DTYPES, self._main_parameter)
         state = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         errors = arguments[3]
         try:
-            if state.keys() & _DTYPES.keys():
+            if state.keys() & _pattern_buffers.DTYPES.keys():
                 self._load_pattern(state, metadata.get("assign_to_params_buffers", False))
         except KeyError as error:
             errors.append(f"{self._who()}: the checkpoint has a pattern, but lacks {prefix}{error}")
@@ -151,25 +130,8 @@ class Patterned(Layer):
             super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
     def _load_pattern(self, state: dict[str, Tensor], assign: bool) -> None:
-        who, main = f"{self._who()}: in the checkpoint", state.get(self._main_parameter)
-        if self._main_parameter in state and not (
-            isinstance(main, Tensor) and main.is_floating_point()
-        ):
-            raise ValueError(f"{who}, {self._main_parameter} must be a floating-point tensor")
-        for name in state.keys() & _DTYPES.keys():
-            if not isinstance(state[name], Tensor) or state[name].dtype is not _DTYPES[name]:
-                raise ValueError(f"{who}, {name} must be a tensor of {_DTYPES[name]}")
-        if state["pattern_shape"].shape != (4,) or state["pattern_shape"].is_meta:
-            raise ValueError(f"{who}, pattern_shape must hold four integers")
-        pattern = self._pattern_from(state)
-        if max(pattern.block) > BLOCK_SIDES[-1] or min(pattern.block) < 1:
-            raise ValueError(f"{who}, pattern_shape gives blocks of {pattern.block}")
-        pattern.validate(who)
-        rows, cols = pattern.shape
-        for name in state.keys() & {"bitmask", "row_offsets", "column_indices"}:
-            shape = (rows, (cols + 7) // 8) if name == "bitmask" else (state[name].numel(),)
-            if state[name].shape != shape:
-                raise ValueError(f"{who}, {name} has shape {tuple(state[name].shape)}, not {shape}")
+        who = f"{self._who()}: in the checkpoint"
+        pattern = _pattern_buffers.read(who, state, self._main_parameter)
         self._adopt(pattern, state)
         device = pattern.first.device if assign else self._pattern().first.device
         self._set_pattern(pattern.to(device, copy=True), in_place=not assign)
@@ -204,13 +166,3 @@ class Patterned(Layer):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format!r}{block}"
         )
-
-
-def _arrays(pattern: Pattern) -> dict[str, Tensor | None]:
-    indexed = pattern.columns is not None
-    return {
-        "pattern_shape": torch.tensor(pattern.sizes[1:5], device=pattern.first.device),
-        "bitmask": None if indexed else pattern.first,
-        "row_offsets": pattern.first if indexed else None,
-        "column_indices": pattern.columns,
-    }

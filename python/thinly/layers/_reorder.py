@@ -1,9 +1,9 @@
 """Carrying tensors that are shaped like a layer's values from one pattern to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from thinly._checks import check_tensor
 from thinly.layers._distributed import shard_like, whole
@@ -64,8 +64,11 @@ def carried_state(
     return carried
 
 
-def replace_parameter(optimizer: torch.optim.Optimizer, old: Tensor, new: nn.Parameter) -> None:
+def replace_parameters(optimizer: torch.optim.Optimizer, new: Mapping[int, Tensor]) -> None:
+    """`new` goes by the ids of the old Parameters, whose places and state it takes over."""
     for group in optimizer.param_groups:
-        group["params"][:] = [new if p is old else p for p in group["params"]]
-    if old in optimizer.state:
-        optimizer.state[new] = optimizer.state.pop(old)
+        for position, old in enumerate(group["params"]):
+            if id(old) in new:
+                group["params"][position] = new[id(old)]
+                if old in optimizer.state:
+                    optimizer.state[new[id(old)]] = optimizer.state.pop(old)

@@ -25,9 +25,6 @@ class WithRecipe(Layer):
 
     _dense_class: type[nn.Module] = nn.Linear
 
-    # FSDP2 sets this. A packed copy kept for backward would then undo what sharding saves.
-    _is_fsdp_managed_module = False
-
     def _settings(self, arrangement: int, dtype: torch.dtype, activation: int = 0) -> Settings:
         recipe = self.recipe
         return Settings(
@@ -36,6 +33,7 @@ class WithRecipe(Layer):
             ALGORITHMS.index(recipe.algorithm),
             int(recipe.weight_grad == "mvue"),
             int(recipe.fp8),
+            # A packed copy kept for backward would undo what sharding saves.
             int(not self._is_fsdp_managed_module),
             activation,
         )

@@ -1,6 +1,7 @@
 """What every sparse layer has in common."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ class Layer(nn.Module):
 
     # The qualified name under which it was converted, for error messages.
     _name = ""
+    # FSDP2 sets this.
+    _is_fsdp_managed_module = False
 
     def _who(self) -> str:
         shape = f"{type(self).__name__}({self.in_features}, {self.out_features})"
@@ -58,6 +61,12 @@ class Layer(nn.Module):
 
 # For each Parameter that several modules hold, by id: its replacements so far, under any key.
 SharedWeights = dict[int, dict[Any, nn.Parameter]]
+
+
+def tied_parameters(model: nn.Module) -> set[int]:
+    """The ids of the Parameters that several modules hold."""
+    holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+    return {key for key, count in holders.items() if count > 1}
 
 
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:

@@ -58,6 +58,13 @@ class Fusion:
     outer_dropouts: tuple[nn.Dropout, ...] = ()
     settings: tuple[tuple[str, Any], ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        parts = (
+            (name, part, tuple(map(_classes.for_pickle, traits)))
+            for name, part, traits in self.parts
+        )
+        return vars(self) | {"parts": tuple(parts)}
+
     @staticmethod
     def parts_of(named: dict[str, Any]) -> tuple[tuple[str, Any, tuple[Any, ...]], ...]:
         return tuple((name, part, _traits(part)) for name, part in named.items())

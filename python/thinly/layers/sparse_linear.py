@@ -16,7 +16,7 @@ from thinly.layers import _classes, _distributed, _reorder
 from thinly.layers._alignment import aligned
 from thinly.layers._ddp import ddp_around
 from thinly.layers._patterned import Patterned
-from thinly.layers.base import SharedWeights, conv1d_class, dense_linear
+from thinly.layers.base import SharedWeights, conv1d_class, dense_linear, is_conv1d
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.ops import _differentiable, _pattern, _planned
 from thinly.ops._pattern import CSR, Pattern
@@ -203,7 +203,7 @@ class SparseLinear(Patterned):
             self.values = nn.Parameter(moved, values.requires_grad)
             self.values.grad = grad
             if optimizer is not None:
-                _reorder.replace_parameter(optimizer, values, self.values)
+                _reorder.replace_parameters(optimizer, {id(values): self.values})
                 if state:
                     optimizer.state[self.values].update(state)
         else:
@@ -313,7 +313,7 @@ def weight_and_mask(who: str, module: Any) -> tuple[Tensor, Tensor | None, bool]
     check_matrix(who, "the weight", weight)
     if is_pruned_by_torch(module):
         weight, mask = weight * module.weight_mask, module.weight_mask != 0
-    if isinstance(module, conv1d_class() or ()):
+    if is_conv1d(module):
         weight, mask = weight.t(), None if mask is None else mask.t()
     if mask is None and isinstance(module, SemiSparseWeight):
         mask = module.mask()

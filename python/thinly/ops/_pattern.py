@@ -1,4 +1,4 @@
-"""A fixed pattern as it is stored, and how to make one. docs/formats.md gives the layouts."""
+"""A fixed pattern as it is stored, and how to make one. docs/file-format.md has the layouts."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -45,7 +45,7 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
     if not layers:
         raise ValueError("tune: the model has no sparse layer; call prune or sparsify first")
-    if any(getattr(layer, "_is_fsdp_managed_module", False) for layer in layers.values()):
+    if any(layer._is_fsdp_managed_module for layer in layers.values()):
         raise ValueError("tune: the model is under FSDP2; tune it before wrapping it")
     devices = {tensor.device for tensor in model.parameters()}
     if any(device.type == "meta" for device in devices):
