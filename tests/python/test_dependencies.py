@@ -1,0 +1,149 @@
+"""Dependencies point one way, in C++ and in Python."""
+
+import ast
+import graphlib
+import posixpath
+import re
+from importlib.util import resolve_name
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+# What each folder of C++ may include, beside itself. `thinly` is the public headers.
+MAY_INCLUDE = {
+    "thinly": set(),
+    "formats": {"thinly"},
+    "cpu": {"thinly", "formats", "core"},
+    "cuda": {"thinly", "formats", "core"},
+    "core": {"thinly", "formats"},
+    "torch": {"thinly", "formats", "core"},
+}
+# The back ends implement the core's headers, so only its source files may call on them.
+BACK_ENDS = {"cpu", "cuda"}
+BINDING = re.compile(r"(^|/)(torch|ATen|c10|caffe2|pybind11)/|(^|/)Python\.h$")
+PROGRAMS = {"thinly.bench", "thinly.cli", "thinly.demo"}
+
+
+def read_tree(folder, pattern):
+    files = (file for file in (ROOT / folder).rglob(pattern) if file.is_file())
+    return {file.relative_to(ROOT / folder).as_posix(): file.read_text("utf-8") for file in files}
+
+
+def wrong_includes(sources):
+    wrong = []
+    for path, text in sources.items():
+        part = path.split("/")[0]
+        allowed = {part} | MAY_INCLUDE[part]
+        if part == "core" and path.endswith(".cpp"):
+            allowed |= BACK_ENDS
+        for name in re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', text, re.MULTILINE):
+            beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            ours = next((found for found in (beside, name) if found in sources), None)
+            foreign = "torch" if BINDING.search(name) else part
+            if (ours.split("/")[0] if ours else foreign) not in allowed:
+                wrong.append(f"{path} includes {name}")
+    return wrong
+
+
+def imports_between_parts(sources):
+    """For each module or subpackage of `thinly`, the others that it imports, and in which file."""
+
+    def part_of(module):
+        return ".".join(module.split(".")[:2])
+
+    modules = {path: path[:-3].removesuffix("/__init__").replace("/", ".") for path in sources}
+    graph = {part_of(module): {} for module in modules.values()}
+    for path, text in sources.items():
+        names = []
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                package = posixpath.dirname(path).replace("/", ".")
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                children = [f"{base}.{alias.name}" for alias in node.names]
+                names += [child if child in modules.values() else base for child in children]
+        importer = part_of(modules[path])
+        for part in map(part_of, names):
+            if part in graph and part != importer:
+                graph[importer][part] = path
+    return graph
+
+
+def cycle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        parts = error.args[1]
+        return [f"{graph[b][a]} imports {a}" for a, b in pairwise(parts)]
+    return []
+
+
+@pytest.fixture(scope="module")
+def native():
+    return read_tree("include", "*") | read_tree("src", "*")
+
+
+@pytest.fixture(scope="module")
+def python():
+    return read_tree("python", "*.py")
+
+
+def test_includes_point_one_way_and_only_the_adapter_sees_torch(native):
+    assert wrong_includes(native) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "line"),
+    [
+        ("core/new.cpp", "#include <torch/csrc/stable/ops.h>"),
+        ("core/new.cpp", '#include "torch/tensors.h"'),
+        ("core/new.cpp", '#include "../torch/tensors.h"'),
+        ("cuda/new.cu", '#  include "ATen/ATen.h"'),
+        ("thinly/new.h", "#include<c10/util/Half.h>"),
+        ("cpu/new.cpp", "#include <Python.h>"),
+        ("thinly/new.h", '#include "formats/number.h"'),
+        ("formats/new.h", '#include "core/check.h"'),
+        ("core/new.h", '#include "cpu/backend.h"'),
+        ("cpu/new.cpp", '#include "cuda/backend.h"'),
+        ("torch/new.cpp", '#include "cuda/backend.h"'),
+    ],
+)
+def test_a_wrong_include_is_found(native, path, line):
+    (found,) = wrong_includes(dict.fromkeys(native, "") | {path: line})
+    assert found.startswith(path)
+
+
+def test_the_subpackages_form_no_cycle(python):
+    assert cycle_in(imports_between_parts(python)) == []
+
+
+def test_the_library_imports_none_of_the_programs(python):
+    graph = imports_between_parts(python)
+    library = graph.keys() - PROGRAMS - {"thinly.__main__", "_thinly_command"}
+    assert [graph[part][used] for part in library for used in PROGRAMS & graph[part].keys()] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import thinly",
+        "from thinly import prune",
+        "from thinly import layers",
+        "from ..layers import base",
+        "def late():\n    import thinly.layers.base",
+    ],
+)
+def test_a_cycle_is_found(line):
+    sources = {
+        "thinly/__init__.py": "from thinly.layers.base import prune",
+        "thinly/layers/__init__.py": "",
+        "thinly/layers/base.py": "from thinly.ops import tile",
+        "thinly/ops/__init__.py": "import torch",
+    }
+    assert cycle_in(imports_between_parts(sources)) == []
+    cycle = cycle_in(imports_between_parts(sources | {"thinly/ops/__init__.py": line}))
+    assert any(step.startswith("thinly/ops/__init__.py imports") for step in cycle)
