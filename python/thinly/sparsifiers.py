@@ -160,7 +160,8 @@ class Blocks(Sparsifier):
 
 def few_rows(rows: int, cols: int) -> Iterator[slice]:
     """Parts small enough to sort, which takes several times the room of what is sorted."""
-    step = max(1, 2**20 // max(cols, 1))
+    elements = min(2**20, max(2**14, rows * cols // 16))
+    step = max(1, elements // max(cols, 1))
     return (slice(row, row + step) for row in range(0, rows, step))
 
 

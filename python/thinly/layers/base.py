@@ -52,7 +52,7 @@ class Layer(nn.Module):
                 f"{who}: the input is {x.dtype}, but the layer computes in "
                 f"{compute_dtype(weight)}; convert one of them, or use torch.autocast"
             )
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
+        if x.dim() == 0 or x.size(-1) != self.in_features:
             raise ValueError(
                 f"{who}: the input has shape {tuple(x.shape)}; "
                 f"its last dimension must be {self.in_features}"

@@ -19,6 +19,7 @@ from thinly.layers._patterned import Patterned
 from thinly.layers.base import SharedWeights, conv1d_class, dense_linear, is_conv1d
 from thinly.layers.semi_sparse import SemiSparseWeight
 from thinly.ops import _differentiable, _pattern, _planned
+from thinly.ops._differentiable import direct_linear, is_direct
 from thinly.ops._pattern import CSR, Pattern
 from thinly.ops.csr import check_values
 
@@ -49,12 +50,13 @@ class SparseLinear(Patterned):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        shape = _pattern.checked_shape(type(self).__name__, (out_features, in_features))
+        self.out_features, self.in_features = shape
         self.values = nn.Parameter(torch.zeros(0, device=device, dtype=dtype))
         zeros = self.values.new_zeros
         self.register_parameter("bias", nn.Parameter(zeros(out_features)) if bias else None)
         offsets, columns = zeros(out_features + 1, dtype=torch.int64), zeros(0, dtype=torch.int32)
-        self._set_pattern(Pattern.of(CSR, (out_features, in_features), 0, offsets, columns))
+        self._set_pattern(Pattern.of(CSR, shape, 0, offsets, columns))
 
     @classmethod
     def from_dense(
@@ -126,7 +128,8 @@ class SparseLinear(Patterned):
         plain = "values" in parameters and "bias" in parameters
         values = parameters["values"] if plain else self.values
         bias = parameters["bias"] if plain else self.bias
-        if torch.compiler.is_compiling() or values.is_meta or getattr(input, "is_meta", True):
+        direct = is_direct(input) and not values.is_meta
+        if not direct:
             self._check_input(input, values)
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
@@ -135,7 +138,8 @@ class SparseLinear(Patterned):
             computed = values if values.dtype is dtype else values.to(dtype)
             if dtype is torch.float64 and x.is_cuda:
                 raise ValueError("float64 runs only on the CPU")
-            return _differentiable.linear(self._pattern(), computed, x, bias)
+            product = direct_linear if direct else _differentiable.linear
+            return product(self._pattern(), computed, x, bias, False, False)
         except (AttributeError, IndexError, RuntimeError, ValueError) as error:
             self._check_input(input, values)
             raise restored(error, self._who()) from None

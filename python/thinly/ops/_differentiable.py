@@ -23,7 +23,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 _PATTERN_SCHEMA = "Tensor first, Tensor? columns, Tensor? sources, SymInt[] sizes"
 
 
-def _is_direct(x: Tensor) -> bool:
+def is_direct(x: Tensor) -> bool:
     """Whether nothing traces or transforms the call, so that it can go straight to the library."""
     return is_plain_eager(x) and type(x) in _PLAIN_TYPES
 
@@ -45,12 +45,8 @@ def linear(
     transposed: bool = False,
     column_major: bool = False,
 ) -> Tensor:
-    if _is_direct(x):
-        if is_grad_enabled() and (
-            values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            return _linear.eager(pattern, values, x, bias, transposed, column_major)
-        return _planned.linear(pattern, values, x, bias, transposed, column_major)
+    if is_direct(x):
+        return direct_linear(pattern, values, x, bias, transposed, column_major)
     if needs_torch_operations(x):
         weight = _by_torch.expand(_expandable(pattern), values)
         if weight.requires_grad and not torch.compiler.is_compiling():
@@ -61,13 +57,29 @@ def linear(
     return _linear.traceable(*pattern.parts(), values, x, bias, transposed, column_major)
 
 
+def direct_linear(
+    pattern: Pattern,
+    values: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    column_major: bool,
+) -> Tensor:
+    """`linear`, for a caller that has asked `is_direct`."""
+    if is_grad_enabled() and (
+        values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _linear.eager(pattern, values, x, bias, transposed, column_major)
+    return _planned.linear(pattern, values, x, bias, transposed, column_major)
+
+
 def _add_to_watchers(pattern: Pattern, grad: Tensor) -> None:
     for total in _planned.watching(pattern):
         total += grad.detach()
 
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
-    if _is_direct(left):
+    if is_direct(left):
         return (_sampled.eager if is_grad_enabled() else _planned.sampled)(pattern, left, right)
     if needs_torch_operations(left):
         product = _planned.as_matrix(left).t() @ _planned.as_matrix(right)
@@ -76,7 +88,7 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def expand(pattern: Pattern, values: Tensor) -> Tensor:
-    if _is_direct(values):
+    if is_direct(values):
         return (_expand.eager if is_grad_enabled() else _planned.expand)(pattern, values)
     if needs_torch_operations(values):
         return _by_torch.expand(pattern, values)
@@ -84,7 +96,7 @@ def expand(pattern: Pattern, values: Tensor) -> Tensor:
 
 
 def gather(pattern: Pattern, dense: Tensor) -> Tensor:
-    if _is_direct(dense):
+    if is_direct(dense):
         return (_gather.eager if is_grad_enabled() else _planned.gather)(pattern, dense)
     if needs_torch_operations(dense):
         return _by_torch.gather(pattern, dense)
@@ -173,7 +185,7 @@ def _save_linear(
 
 def _sum_tokens(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU the library's sums take half the time of torch's, but have no gradient."""
-    if not grad.is_cuda or is_grad_enabled() or not _is_direct(grad):
+    if not grad.is_cuda or is_grad_enabled() or not is_direct(grad):
         return grad.sum(0, dtype=dtype)
     return _column_sums(grad.contiguous(), DTYPES.index(dtype))
 

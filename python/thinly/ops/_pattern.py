@@ -293,7 +293,7 @@ def from_indices(
     who: str, shape: Any, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Pattern, Tensor | None]:
     """A validated copy of a user's CSR, and the order that sorts its entries if they need it."""
-    rows, cols = _checked_shape(who, shape)
+    rows, cols = checked_shape(who, shape)
     for what, indices in (("row_offsets", row_offsets), ("column_indices", column_indices)):
         if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
             found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
@@ -317,7 +317,7 @@ def from_indices(
     return pattern, order
 
 
-def _checked_shape(who: str, shape: Any) -> tuple[int, int]:
+def checked_shape(who: str, shape: Any) -> tuple[int, int]:
     try:
         rows, cols = (side.__index__() for side in shape)
     except (AttributeError, TypeError, ValueError):
