@@ -4,8 +4,9 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress, TextColumn
+
+from thinly._printing import PlainConsole, printable
 
 Item = TypeVar("Item")
 
@@ -14,9 +15,14 @@ _SECONDS_BETWEEN_LINES = 15.0
 
 def progress(items: Collection[Item], doing: str) -> Iterator[Item]:
     """A bar on a terminal or in a notebook. A log gets a line now and then instead."""
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = PlainConsole(stderr=True)
     if console.is_terminal or console.is_jupyter:
-        yield from track(items, doing, console=console, transient=True)
+        columns = [
+            TextColumn("{task.description}", markup=False),
+            *Progress.get_default_columns()[1:],
+        ]
+        with Progress(*columns, console=console, transient=True) as bar:
+            yield from bar.track(items, description=printable(doing))
         return
     last = time.monotonic()
     for done, item in enumerate(items, 1):

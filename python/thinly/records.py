@@ -7,6 +7,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from thinly._printing import printable
+
 TUNED_TO_EXPAND = "tuning found a dense product faster"
 
 
@@ -43,7 +45,6 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # Names and reasons go in as Text, so that brackets in them are not read as markup.
         reasons = list(dict.fromkeys(layer.reason for layer in self.layers if layer.reason))
         timed = any(layer.speedup is not None for layer in self.layers)
         table = Table(box=None, pad_edge=False)
@@ -58,17 +59,22 @@ class Report:
             speedup = "" if layer.speedup is None else f"{layer.speedup:.2f}x"
             cells = [layer.name or "(model)", layer.format, f"{layer.sparsity:.0%}"]
             cells += [size_text(layer.bytes), *([speedup] if timed else []), kernel + note]
-            table.add_row(*map(Text, cells))
+            table.add_row(*map(_plain, cells))
         yield table if self.layers else Text("No sparse layers.")
         for number, reason in enumerate(reasons, 1):
-            yield Text(f"({number}) {reason}")
+            yield _plain(f"({number}) {reason}")
         for name, reason in self.skipped.items():
-            yield Text(f"Skipped {name}: {reason}")
+            yield _plain(f"Skipped {name}: {reason}")
 
     def __repr__(self) -> str:
         text = io.StringIO()
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _plain(words: str) -> Text:
+    """The console may be the user's own, which reads markup in a string."""
+    return Text(printable(words))
 
 
 def size_text(count: int) -> str:

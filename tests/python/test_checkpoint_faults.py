@@ -94,6 +94,7 @@ def record(name, **members):
     return lambda manifest, _: manifest["layers"][name].update(members)
 
 
+FOUR_BITS = torch.zeros(10, WIDTH, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
 DAMAGE = [
     (lambda m, _: (m.clear(), m.update(version=2)), "version 2.*upgrade thinly"),
     (lambda m, _: m.update(version="1"), "'version' must be an integer"),
@@ -114,6 +115,7 @@ DAMAGE = [
     (put("csr.pattern_shape", 1, 2**31 - 1024), "holds a weight of shape"),
     (put("inputs.pattern_shape", 0, 2**31 - 1024), "'inputs'"),
     (put("bitmask.pattern_shape", 0, 2**62), "'bitmask'"),
+    (put("bitmask.pattern_shape", 3, 19), "'bitmask'.*the blocks are 1 x 19"),
     (put("block.pattern_shape", 2, 0), "'block'"),
     (put("block.pattern_shape", 2, 2**62), "'block'"),
     (swap("csr.row_offsets", lambda t: t[:-1]), "'csr'"),
@@ -124,6 +126,7 @@ DAMAGE = [
     (swap("two_four.bitmask", lambda t: t[:-1]), "'two_four'"),
     (swap("two_four.bitmask", lambda t: t.t()), "two_four"),
     (swap("steps", lambda t: t.float()), "'steps' is torch.float32"),
+    (lambda _, t: t.update({"embedding.weight": FOUR_BITS}), "is torch.float4_e2m1fn_x2"),
     (lambda _, t: t.pop("csr.row_offsets"), "lacks 'csr.row_offsets'"),
     (lambda _, t: t.pop("csr.values"), "lacks 'csr.values'"),
     (lambda _, t: t.pop("mlp.2.bias"), "the checkpoint lacks 'mlp.2.bias'"),
@@ -137,6 +140,13 @@ def test_damage_is_named_and_the_model_is_untouched(file, damage, message):
         damage(manifest, tensors)
     assert_refused(file, message)
     assert_refused(file, message, sparse_zoo(salt=1, shift=1))
+
+
+def test_a_meta_model_takes_no_dtype_that_its_layers_cannot_run(file):
+    with edited(file) as (_, tensors):
+        tensors["csr.bias"] = tensors["csr.bias"].to(torch.float8_e5m2)
+    with pytest.raises(TypeError, match=r"layer 'csr': its 'bias' is torch\.float8_e5m2"):
+        thinly.load(Zoo().to("meta"), file)
 
 
 def test_describe_validates_patterns_and_unknown_members_are_ignored(file):
@@ -187,6 +197,8 @@ def test_the_wrong_path_or_device(tmp_path, file, folder):
     assert_refused(tmp_path / "none", "no such file", kind=FileNotFoundError)
     assert_refused(tmp_path, "has no thinly.json", kind=FileNotFoundError)
     assert_refused(min(folder.glob("*.safetensors")), "pass its folder")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert_refused(pipe, "a pipe or a device")
     assert_refused(file, "cannot be used", device="gpu")
     torch.save(Zoo().state_dict(), pickled := tmp_path / "model.pt")
     assert_refused(pickled, "not a safetensors file")

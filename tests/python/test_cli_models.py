@@ -2,8 +2,11 @@
 
 import gzip
 import math
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from torch.testing import assert_close
 
 import thinly
 from thinly.cli.pruning import parse_sparsity
-from thinly.language import read_text, tokens
+from thinly.language import tokens
 
 hf = pytest.importorskip("transformers")
 
@@ -157,6 +160,13 @@ def test_overwrite_replaces_the_model_and_nothing_else(run):
     assert type(thinly.from_pretrained("gpt2")) is hf.ViTModel
 
 
+def test_overwrite_leaves_no_packed_weights_to_pass_for_the_new_ones(run):
+    run("prune gpt2 --sparsity 0.5 --out packed")
+    thinly.save(BUILDERS["gpt2"](), "out")
+    assert run("densify packed --out out --overwrite").error == 0
+    assert not list(Path("out").glob("thinly*"))
+
+
 @pytest.mark.parametrize("out", ["bert --overwrite", "new/folder"])
 @pytest.mark.parametrize("fault", [OSError("No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_all_as_it_was(run, monkeypatch, out, fault):
@@ -236,20 +246,60 @@ def test_a_share_may_be_a_percentage(text, share):
     assert parse_sparsity(text) == share
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_text_is_read_as_it_was_saved(tmp_path, encoding):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
-    assert read_text(tmp_path / "text") == TEXT
-    assert read_text(tmp_path / "text", limit=7) == "the na"
-
-
-def test_a_legacy_encoding_is_told_from_a_damaged_byte(run):
+def test_a_legacy_encoding_gets_a_warning(run):
     Path("windows.txt").write_bytes(TEXT.encode("cp1252"))
     legacy, unicode = (run(f"eval gpt2 --data {name}.txt") for name in ("windows", "text"))
     assert legacy.output == unicode.output
     assert legacy.notes == "thinly: windows.txt is not Unicode, so it is read as Windows-1252\n"
-    Path("damaged.txt").write_bytes(b"\xff" + TEXT.encode())
-    assert read_text(Path("damaged.txt")) == "\ufffd" + TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_settings_may_be_saved_in_any_encoding(run, encoding):
+    run("prune llama --sparsity 0.5 --out packed")
+    for folder in ("llama", "packed"):
+        expected = run(f"eval {folder} --data text.txt")
+        for file in Path(folder).glob("*.json"):
+            text = file.read_text("utf-8")
+            if file.name == "config.json":
+                text = text.replace("{", '{"note": "café",', 1)
+            file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        result = run(f"eval {folder} --data text.txt")
+        assert (result.error, result.output) == (0, expected.output)
+    assert thinly.from_pretrained("packed").config.note == "café"
+
+
+@pytest.mark.parametrize("name", ["my  modèle 模型", "[bold] :smile: $x^$", "~draft", "caf\udce9"])
+def test_paths_may_hold_any_letters(run, command, name):
+    shutil.copytree("llama", f"{name} 1")
+    shutil.copy("text.txt", data := f"{name}.txt")
+    run("prune llama --sparsity 0.5 --data text.txt --out usual")
+    result = command("prune", f"{name} 1", "--sparsity", "0.5", "--data", data, "--out", name)
+    assert f"The model is in {name}.".replace("\udce9", "\\udce9") in result.output
+    assert command("eval", name, "--data", data).output == run("eval usual --data text.txt").output
+    assert command("inspect", name).output == run("inspect usual").output
+    assert command("densify", name, "--out", f"{name} 1", "--overwrite").error == 0
+    assert "50.0%" in command("inspect", f"{name} 1").output
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("prune ~/gpt2 --sparsity 0.5 --data=~/text.txt --out=~/out").error == 0
+    assert run("eval out --data=~/text.txt").error == 0
+    assert not Path("~").exists()
+
+
+def test_an_ascii_locale(run):
+    Path("modèle").symlink_to("gpt2")
+    arguments = ["prune", "modèle", "--sparsity", "0.5", "--data", "text.txt", "--out", "élagué"]
+    # Without the last two, Python would take C to mean UTF-8.
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    path = {"PYTHONPATH": str(Path(thinly.__file__).parents[1])}
+    line = [sys.executable, "-m", "thinly", *arguments, "--device", "cpu"]
+    result = subprocess.run(line, env=os.environ | locale | path, capture_output=True)
+    assert (result.returncode, b"The model is in" in result.stdout) == (0, True), result.stderr
+    run("prune gpt2 --sparsity 0.5 --data text.txt --out usual --device cpu")
+    ours, usual = (thinly.from_pretrained(name).state_dict() for name in ("élagué", "usual"))
+    assert_close(ours, usual)
 
 
 @pytest.mark.parametrize("characters", [7, 30])

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from patterns import assert_sampled
-from reference import LAYOUTS, assert_product, laid_out
+import pattern_kernels
+from reference import assert_product
 from thinly import SparseLinear, ops
 from thinly.compat import sputnik
 
@@ -13,46 +13,7 @@ from thinly.compat import sputnik
 def random_csr(rows, cols, density, device="cpu", dtype=torch.float32, index=torch.int64):
     """A matrix with unsorted columns and empty rows, its dense form, and its coordinates."""
     mask = (torch.rand(rows, cols) < density) & (torch.arange(rows) % 5 != 1)[:, None]
-    row, col = mask.nonzero(as_tuple=True)
-    col = col[(row + torch.rand(len(row), dtype=torch.float64)).argsort()]
-    offsets = torch.cat([row.new_zeros(1), mask.sum(1).cumsum(0)])
-    values = torch.randn(len(row)).to(device, dtype).requires_grad_()
-    dense = values.new_zeros(rows, cols).index_put(
-        (row.to(device), col.to(device)), values.detach()
-    )
-    a = ops.Csr((rows, cols), offsets.to(device, index), col.to(device, index), values)
-    return a, dense, (row.to(device), col.to(device))
-
-
-@pytest.mark.parametrize("density", [0, 0.1, 0.9])
-@pytest.mark.parametrize("width", [0, 1, 9, 130])
-def test_both_products_and_their_gradients(backend, dtype, density, width):
-    a, dense, where = random_csr(53, 90, density, backend, dtype)
-    mask = torch.zeros_like(dense, dtype=torch.bool).index_put_(
-        where, dense.new_ones((), dtype=bool)
-    )
-    lhs, rhs = (torch.randn(n, width).to(backend, dtype).requires_grad_() for n in (53, 90))
-
-    y = ops.spmm(a, rhs)
-    assert y.is_contiguous()
-    of_values, of_rhs = torch.autograd.grad(y, [a.values, rhs], lhs)
-    assert_product(y, dense, rhs)
-    assert_product(of_rhs, dense.t(), lhs)
-    assert_sampled(torch.zeros_like(dense).index_put(where, of_values), mask, lhs, rhs.t())
-
-    values = ops.sddmm(a, lhs, rhs)
-    of_lhs, of_rhs = torch.autograd.grad(values, [lhs, rhs], a.values)
-    assert_sampled(torch.zeros_like(dense).index_put(where, values), mask, lhs, rhs.t())
-    assert_product(of_lhs, dense, rhs)
-    assert_product(of_rhs, dense.t(), lhs)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout(device, layout):
-    a, dense, where = random_csr(40, 70, 0.1, device)
-    lhs, rhs = (laid_out(torch.randn(n, 67, device=device), layout) for n in (40, 70))
-    assert_product(ops.spmm(a, rhs), dense, rhs)
-    assert_close(ops.sddmm(a, lhs, rhs), (lhs @ rhs.t())[where])
+    return pattern_kernels.random_csr(mask.to(device), dtype, index)
 
 
 @pytest.mark.parametrize("index", [torch.int32, torch.int64])

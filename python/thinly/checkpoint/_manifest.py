@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from thinly._checks import check_choice
+from thinly._paths import expanded
+from thinly._text import MOST_JSON_BYTES
 from thinly.ops._pattern import FORMAT_NAMES, MOST_EXTENT
 from thinly.recipe import Recipe
 
@@ -31,7 +33,7 @@ def as_path(who: str, path: PathLike) -> Path:
         raise TypeError(f"{who}: the path must be a string or a Path, not {type(path).__name__}")
     if not os.fspath(path):
         raise ValueError(f"{who}: the path is empty; name a folder or a .safetensors file")
-    return Path(path).expanduser()
+    return expanded(path)
 
 
 def is_one_file(path: Path) -> bool:
@@ -104,12 +106,20 @@ class Manifest:
             "transient": self.transient,
             "extra_state": self.extra_state,
         }
-        if not self.staging:
-            return json.dumps(data, separators=(",", ":"))
-        return json.dumps({**data, "shards": self.shards, "staging": self.staging}, indent=2) + "\n"
+        if self.staging:
+            data |= {"shards": self.shards, "staging": self.staging}
+            text = json.dumps(data, indent=2) + "\n"
+        else:
+            text = json.dumps(data, separators=(",", ":"))
+        if len(text) > MOST_JSON_BYTES:
+            raise ValueError(
+                f"the manifest would have {len(text):,} bytes, but may have {MOST_JSON_BYTES:,}; "
+                "return large extra state as a tensor"
+            )
+        return text
 
     @classmethod
-    def from_json(cls, who: str, text: str | bytes, of_folder: bool) -> "Manifest":
+    def from_json(cls, who: str, text: str, of_folder: bool) -> "Manifest":
         try:
             data = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -5,6 +5,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from thinly._paths import in_utf8
+from thinly._printing import printable
+from thinly._text import read_settings
 from thinly.checkpoint._manifest import (
     INDEX,
     METADATA_KEY,
@@ -27,14 +30,16 @@ class Checkpoint:
 
     def __init__(self, caller: str, path: PathLike) -> None:
         self.path = as_path(caller, path)
-        self.who = f"{caller}: {self.path}"
+        self.who = f"{caller}: {printable(self.path)}"
         self.tensors: dict[str, Tensor] = {}
         if not self.path.exists():
             raise FileNotFoundError(f"{self.who}: there is no such file or folder")
         if self.path.is_dir():
             self._open_folder()
-        else:
+        elif self.path.is_file():
             self._open_file()
+        else:
+            raise ValueError(f"{self.who}: it is a pipe or a device; copy it to a file")
         stored = dict(self.tensors)
         for name, source in self.manifest.tied.items():
             if source not in stored or name in stored:
@@ -66,7 +71,7 @@ class Checkpoint:
                 f"{self.who}: it has no {INDEX}, so thinly has not saved a model in it; "
                 "open a dense model with the library that saved it"
             )
-        self.manifest = Manifest.from_json(self.who, index.read_bytes(), of_folder=True)
+        self.manifest = Manifest.from_json(self.who, read_settings(index), of_folder=True)
         self.files = [self.path / name for name in self.manifest.shards]
         for file in self.files:
             if not file.is_file():
@@ -79,12 +84,12 @@ class Checkpoint:
         file.open("rb").close()
         try:
             # This checks every offset and shape in the header against the file's length.
-            with safe_open(file, "pt") as opened:
+            with in_utf8(file) as place, safe_open(place, "pt") as opened:
                 names, metadata = opened.keys(), opened.metadata()
                 tensors = {name: opened.get_tensor(name) for name in names}
         except (SafetensorError, RuntimeError, TypeError) as error:
             raise ValueError(
-                f"{who}: it is truncated, damaged or not a safetensors file ({error})"
+                f"{who}: it is truncated, damaged or not a safetensors file ({printable(error)})"
             ) from None
         if repeated := tensors.keys() & self.tensors.keys():
             raise ValueError(f"{who}: another shard holds {min(repeated)!r} too")
@@ -98,7 +103,7 @@ def is_checkpoint(path: PathLike) -> bool:
     if not (is_one_file(path) and path.is_file()):
         return (path / INDEX).is_file()
     try:
-        with safe_open(path, "pt") as opened:
+        with in_utf8(path) as place, safe_open(place, "pt") as opened:
             return METADATA_KEY in (opened.metadata() or {})
     except SafetensorError:
         return False

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from thinly._paths import in_utf8
 from thinly.checkpoint._manifest import INDEX, METADATA_KEY, SHARD, STAGING, Manifest
 
 # Writes further files into the folder that it is given.
@@ -29,9 +30,9 @@ def write_file(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> No
         staging = path.parent / f"{prefix}.thinly-{secrets.token_hex(8)}"
         staging.mkdir()
         try:
-            _write_tensors(staging / path.name, tensors, {METADATA_KEY: manifest.to_json()})
-            _settle(staging / path.name, like=path)
-            os.replace(staging / path.name, path)
+            _write_tensors(staging / "new", tensors, {METADATA_KEY: manifest.to_json()})
+            _settle(staging / "new", like=path)
+            os.replace(staging / "new", path)
             _flush(path.parent)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -111,7 +112,8 @@ def _write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, s
         plain[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
     try:
-        save_file(plain, file, {"format": "pt", **metadata})
+        with in_utf8(file.parent) as folder:
+            save_file(plain, folder / file.name, {"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(str(error)) from None
 

@@ -164,7 +164,7 @@ def _matched_slots(
         if _distributed.is_sharded(ours):
             raise ValueError(f"{who}: the model's {name!r} is sharded; load it before sharding it")
         resized = ours.shape != theirs.shape and not slot.is_transient
-        if resized or _kind(ours) != _kind(theirs):
+        if resized or not _converts(theirs.dtype, ours.dtype):
             raise ValueError(
                 f"{who}: {name!r} is {theirs.dtype} of shape {tuple(theirs.shape)}, but the "
                 f"model's is {ours.dtype} of shape {tuple(ours.shape)}; {_REMEDY}"
@@ -212,7 +212,7 @@ def _check_layers(who: str, modules: dict[str, nn.Module]) -> None:
     for name, layer in modules.items():
         if isinstance(layer, Layer):
             for key, parameter in layer.named_parameters(recurse=False):
-                if key in ("weight", "values"):
+                if key in ("weight", "values", "bias"):
                     check_numbers(f"{who}: layer {name!r}", f"its {key!r}", parameter)
                     plans(parameter.device, parameter.dtype)
 
@@ -227,8 +227,10 @@ def _set_extra_state(checkpoint: Checkpoint, modules: dict[str, nn.Module]) -> N
         undo.pop_all()
 
 
-def _kind(tensor: Tensor) -> tuple[bool, bool]:
-    return tensor.is_floating_point(), tensor.is_complex()
+def _converts(old: torch.dtype, new: torch.dtype) -> bool:
+    """Within a kind of number. torch cannot convert the dtype that packs two in a byte."""
+    kinds = {(d.is_floating_point, d.is_complex, d is torch.float4_e2m1fn_x2) for d in (old, new)}
+    return len(kinds) == 1
 
 
 def _is_broadcast(tensor: Tensor) -> bool:

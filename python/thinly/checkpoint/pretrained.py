@@ -1,13 +1,19 @@
 """Checkpoints of transformers models, which carry the configuration to build the model from."""
 
+import contextlib
 import copy
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from thinly._library import DTYPES
+from thinly._printing import printable
+from thinly._text import read_settings
 from thinly.checkpoint import _slots
 from thinly.checkpoint._manifest import PathLike, as_path, is_one_file
 from thinly.checkpoint._reading import Checkpoint
@@ -18,6 +24,9 @@ from thinly.layers import _classes
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _BY_HAND = "build the model yourself and call thinly.load"
+# The settings that count a model's parts. Layers may share their tensors, so a few always pass.
+_COUNTS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|blocks|experts)|num_labels|depths?")
+_ANY_MODEL_MAY_HAVE = 1024
 
 
 def save_pretrained(model: nn.Module, folder: PathLike, *, shard_bytes: int = SHARD_BYTES) -> None:
@@ -64,12 +73,16 @@ def from_pretrained(folder: PathLike, *, device: DeviceLike = None) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise ValueError(f"{who}: transformers has no model class {name!r}; {_BY_HAND}")
 
-    model = _on_meta(checkpoint, cls, settings)
+    misfit = f"{_CONFIG} does not describe a {cls.__name__}"
+    with _blamed_on(checkpoint, misfit):
+        model = _on_meta(cls, settings)
     restore(model, checkpoint, device, with_transient=False)
-    _rebuild_transient(checkpoint, model, _on_meta(checkpoint, cls, settings))
+    with _blamed_on(checkpoint, misfit):
+        _rebuild_transient(checkpoint, model, _on_meta(cls, settings))
     if model.can_generate() and checkpoint.companion(_GENERATION).is_file():
         generation = _read_settings(checkpoint, _GENERATION)
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+        with _blamed_on(checkpoint, f"{_GENERATION} is damaged"):
+            model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.name_or_path = model.config.name_or_path = str(checkpoint.path)
     return model.eval()
 
@@ -83,49 +96,65 @@ def _transformers(who: str) -> Any:
 
 
 def _read_settings(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    most = max(_ANY_MODEL_MAY_HAVE, len(checkpoint.tensors))
+
     def decoded(members: dict[str, Any]) -> Any:
         # This is how transformers spells an infinity.
         if members.keys() == {"__float__"}:
             return float(str(members["__float__"]))
+        # transformers would build that many before any could be found missing.
+        for key in filter(_COUNTS.fullmatch, members):
+            counts = members[key] if isinstance(members[key], list) else [members[key]]
+            if any(isinstance(count, int) and count > most for count in counts):
+                raise ValueError(f"{key!r} is {members[key]}, more than the checkpoint can hold")
         # Such a member can name a kernel, which transformers would download and run.
         return {key: value for key, value in members.items() if "_implementation" not in key}
 
-    try:
-        settings = json.loads(checkpoint.companion(name).read_bytes(), object_hook=decoded)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{checkpoint.who}: {name} is truncated or damaged: {error}") from None
+    text = read_settings(checkpoint.companion(name))
+    with _blamed_on(checkpoint, f"{name} is truncated or damaged"):
+        settings = json.loads(text, object_hook=decoded)
     if not isinstance(settings, dict):
         raise ValueError(f"{checkpoint.who}: {name} must hold an object")
     return settings
 
 
-def _on_meta(checkpoint: Checkpoint, cls: Any, settings: dict[str, Any]) -> Any:
+@contextlib.contextmanager
+def _blamed_on(checkpoint: Checkpoint, fault: str) -> Iterator[None]:
+    """Bad settings make transformers raise errors of any type."""
     try:
-        config = cls.config_class.from_dict(copy.deepcopy(settings))
-        with torch.inference_mode(False), torch.device("meta"):
-            return cls(config)
+        yield
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
-        raise ValueError(
-            f"{checkpoint.who}: {_CONFIG} does not describe a {cls.__name__}: {error}"
-        ) from error
+        cause = printable(" ".join(str(error).split())) or type(error).__name__
+        raise ValueError(f"{checkpoint.who}: {fault}: {cause}") from error
+
+
+def _on_meta(cls: Any, settings: dict[str, Any]) -> Any:
+    config = cls.config_class.from_dict(copy.deepcopy(settings))
+    with torch.inference_mode(False), torch.device("meta"):
+        return cls(config)
 
 
 def _rebuild_transient(checkpoint: Checkpoint, model: Any, twin: Any) -> None:
     """Has a twin without weights compute the buffers that `state_dict` leaves out.
 
     They then follow the configuration and this version of transformers, as they do for a dense
-    model. The checkpoint gives their dtype, and the values of any that the class does not compute.
+    model. The checkpoint gives their precision, and the values of any that it does not compute.
     """
     ours, theirs = (_slots.slots_of(dict(_slots.named_modules(m))) for m in (model, twin))
     names = [name for name, slot in ours.items() if slot.is_transient]
     device = next(model.parameters()).device
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
         for name in names:
-            blank, stored = theirs[name].get(), checkpoint.tensors.get(name)
+            blank = theirs[name].get()
             buffer = torch.zeros(blank.shape, dtype=blank.dtype, device="cpu")
-            fits = stored is not None and stored.shape == blank.shape
-            theirs[name].set(buffer.copy_(stored) if fits and stored is not None else buffer)
+            stored = checkpoint.tensors.get(name, buffer)
+            theirs[name].set(buffer.copy_(stored) if stored.shape == blank.shape else buffer)
         twin.initialize_weights()
         for name in names:
             buffer = theirs[name].get()
-            ours[name].set(buffer.to(device, checkpoint.tensors.get(name, buffer).dtype))
+            dtype = checkpoint.tensors.get(name, buffer).dtype
+            # Indices and masks keep the dtype that the model's code expects.
+            follows = buffer.is_floating_point() and dtype in DTYPES
+            ours[name].set(buffer.to(device, dtype if follows else buffer.dtype))

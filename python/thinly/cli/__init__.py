@@ -1,5 +1,7 @@
 """The `thinly` command."""
 
+import io
+import re
 import sys
 import warnings
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import torch
 import typer
 
+from thinly._printing import printable
 from thinly.bench.cases import BenchmarkError
 from thinly.cli import benchmarking, demonstration, densifying, evaluation, inspection, pruning
 
@@ -24,10 +27,13 @@ app.command("bench")(benchmarking.bench)
 
 
 def _one_line(message: object) -> str:
-    return "thinly: " + " ".join(str(message).split())
+    return "thinly: " + printable(re.sub(r"\s*\n\s*", " ", str(message).strip()))
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A letter that the terminal's encoding lacks must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # typer exports only a subclass of the error that it raises for a bad command line.
     usage_error: Any = typer.BadParameter.__base__
     try:
@@ -39,4 +45,9 @@ def main() -> None:
         status = error.exit_code
     except (ValueError, OSError, BenchmarkError, torch.OutOfMemoryError) as error:
         status = _one_line(error)
+    except (MemoryError, RuntimeError) as error:
+        # torch has no type for this on the CPU.
+        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+            raise
+        status = _one_line(f"out of memory. {error}")
     sys.exit(status or 0)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from thinly._paths import expanded
 from thinly.cli.options import DeviceOption, chosen_device, new_console
 
 
@@ -21,9 +22,10 @@ def demo(
     # matplotlib takes a while to import, and only this command needs it.
     from thinly.demo import show, text, training
 
+    plot = expanded(plot)
     if not plot.parent.is_dir() or plot.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot is {plot}; name a .png, .svg or .pdf in a folder that exists")
     where = chosen_device(device)
     size = training.SIZES[where.type]
-    content = text.standard_library() if data is None else text.read_file(data)
+    content = text.standard_library() if data is None else text.read_file(expanded(data))
     show.show(new_console(), where, replace(size, steps=steps or size.steps), content, plot)

@@ -3,6 +3,7 @@
 import torch
 
 import thinly
+from thinly._paths import expanded
 from thinly.cli import options
 from thinly.cli.destination import staged
 from thinly.cli.source import Source
@@ -12,7 +13,7 @@ def densify(
     model: options.ModelArgument, out: options.OutOption, overwrite: options.OverwriteOption = False
 ) -> None:
     """Turn a packed model into a plain transformers folder, with zeros for the pruned weights."""
-    source = Source(model)
+    source, out = Source(model), expanded(out)
     if not source.is_sparse:
         raise ValueError(f"{model} is already a plain transformers model")
     with staged(out, overwrite, source.folder) as folder:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from thinly._paths import in_utf8
 from thinly.checkpoint._manifest import INDEX, SHARD
 from thinly.cli.source import PROCESSOR_FILES
 
@@ -50,7 +51,8 @@ def staged(out: Path, overwrite: bool, source: Path | None) -> Iterator[Path]:
         except OSError as error:
             raise ValueError(f"cannot write to {out}: {error.strerror}") from None
         (staging / "model").mkdir()
-        yield staging / "model"
+        with in_utf8(staging.absolute() / "model") as folder:
+            yield folder
     except BaseException:
         if staging is not None:
             shutil.rmtree(staging, ignore_errors=True)
@@ -73,7 +75,8 @@ def _contents(folder: Path) -> list[Path]:
 def _move(staging: Path, out: Path) -> None:
     """The rest of an older model goes, or a loader might take it for the new one's."""
     new = {entry.name for entry in staging.iterdir()}
-    old = {entry.name for entry in _contents(out)} if (out / "config.json").exists() else set()
+    had_model = (out / "config.json").exists() or (out / INDEX).exists()
+    old = {entry.name for entry in _contents(out)} if had_model else set()
     # An index comes after the shards that it names.
     for name in sorted(new, key=lambda name: name.endswith(".json")):
         if (staging / name).is_file():

@@ -7,8 +7,12 @@ from typing import Annotated
 import typer
 
 from thinly import language
+from thinly._paths import expanded
 from thinly.cli import options
 from thinly.cli.source import Source
+
+# Far more than any text has, so that --tokens reads only the start of a huge file.
+_MOST_CHARACTERS_PER_TOKEN = 1000
 
 
 def evaluate(
@@ -22,7 +26,9 @@ def evaluate(
     device: options.DeviceOption = None,
 ) -> None:
     """Measure the perplexity of a causal language model, pruned or dense."""
-    where, text, source = options.chosen_device(device), language.read_text(data), Source(model)
+    where = options.chosen_device(device)
+    limit = None if tokens is None else tokens * _MOST_CHARACTERS_PER_TOKEN
+    text, source = language.read_text(expanded(data), limit), Source(model)
     if source.config.is_encoder_decoder or not source.model_class.can_generate():
         raise ValueError(
             f"{model} is a {source.model_class.__name__}, "

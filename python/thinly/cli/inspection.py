@@ -1,7 +1,6 @@
 """`thinly inspect`."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -10,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from thinly import checkpoint
+from thinly._paths import expanded
+from thinly._printing import printable
 from thinly.cli.options import new_console
 from thinly.cli.source import Source
 from thinly.layers.base import is_linear, parameter_bytes
@@ -26,7 +27,7 @@ def inspect(
     ],
 ) -> None:
     """List a model's layers, with their formats and sizes."""
-    console, path = new_console(), Path(model).expanduser()
+    console, path = new_console(), expanded(model)
     if not (path.is_file() or checkpoint.is_checkpoint(path)):
         source = Source(model)
         if source.folder is None or not source.is_sparse:
@@ -74,6 +75,11 @@ def _table(rows: Iterable[Row]) -> Table:
     for heading in ("sparsity", "size"):
         table.add_column(heading, justify="right")
     for name, format, shape, dtype, sparsity, size in rows:
-        cells = [name or "(model)", format, "{} x {}".format(*shape), str(dtype).split(".")[-1]]
+        cells = [
+            printable(name) or "(model)",
+            format,
+            "{} x {}".format(*shape),
+            str(dtype).split(".")[-1],
+        ]
         table.add_row(*cells, f"{sparsity:.1%}", size_text(size))
     return table

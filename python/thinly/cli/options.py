@@ -1,6 +1,6 @@
 """The options and the console that several commands share."""
 
-import sys
+import warnings
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +8,9 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
+
+from thinly._printing import PlainConsole
+from thinly.ops._two_four_native import plans
 
 
 class Device(Enum):
@@ -34,8 +37,7 @@ ContextOption = Annotated[
 
 
 def new_console() -> Console:
-    # A log has no width of its own, and tables read best unfolded.
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    return PlainConsole()
 
 
 def chosen_dtype(choice: Precision | None) -> torch.dtype | None:
@@ -45,4 +47,13 @@ def chosen_dtype(choice: Precision | None) -> torch.dtype | None:
 def chosen_device(choice: Device | None) -> torch.device:
     if choice is Device.cuda and not torch.cuda.is_available():
         raise ValueError("torch finds no CUDA device; use --device cpu")
-    return torch.device("cuda" if choice is not Device.cpu and torch.cuda.is_available() else "cpu")
+    if choice is Device.cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        plans(torch.device("cuda"), torch.bfloat16)
+    except ValueError as obstacle:  # A build without CUDA kernels, or a GPU that is too old.
+        if choice is Device.cuda:
+            raise
+        warnings.warn(f"running on the CPU, because {obstacle}", stacklevel=2)
+        return torch.device("cpu")
+    return torch.device("cuda")

@@ -11,14 +11,16 @@ from torch import nn
 
 import thinly
 from thinly import language
+from thinly._paths import expanded
 from thinly.cli import options
 from thinly.cli.destination import staged
 from thinly.cli.inspection import print_summary
 from thinly.cli.source import Source
+from thinly.convert.selection import Predicate
 from thinly.layers.base import is_linear
 from thinly.sparsifiers import Sparsifier
 
-_TEXT_BYTES = 16_000_000
+_TEXT_CHARACTERS = 16_000_000
 
 
 class Method(Enum):
@@ -51,8 +53,8 @@ def prune(
     sparsifier, where = _sparsifier(method, parse_sparsity(sparsity)), options.chosen_device(device)
     if method is not Method.magnitude and data is None:
         raise ValueError(f"--method {method.value} needs --data, a text file to calibrate on")
-    text = None if data is None else language.read_text(data, _TEXT_BYTES)
-    source, console = Source(model), options.new_console()
+    text = None if data is None else language.read_text(expanded(data), _TEXT_CHARACTERS)
+    source, console, out = Source(model), options.new_console(), expanded(out)
 
     with staged(out, overwrite, source.folder) as folder:
         source.save_companions(folder)
@@ -112,11 +114,11 @@ def _calibration(source: Source, text: str, context: int | None, count: int) -> 
     return [dict.fromkeys(names, window[None]) for window in windows]
 
 
-def _body_of(model: Any) -> list[str]:
-    """The names of the layers in the model's lists of blocks, where no head or embedding is."""
+def _body_of(model: Any) -> Predicate:
+    """Picks the layers in the model's lists of blocks, where no head or embedding is."""
     base, head = model.base_model, model.get_output_embeddings()
     lists = [module for module in base.modules() if isinstance(module, nn.ModuleList)]
     body = {layer for each in lists for layer in each.modules() if is_linear(layer)} - {head}
     if not body:
         raise ValueError("the model has no blocks with linear layers; name some with --include")
-    return [name for name, module in model.named_modules() if module in body]
+    return lambda _, layer: layer in body

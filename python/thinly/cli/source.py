@@ -1,9 +1,12 @@
 """The MODEL argument: a folder or a Hugging Face name, saved by transformers or by thinly."""
 
 import contextlib
+import re
 import shutil
 import sys
+import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +16,12 @@ import torch
 from torch import Tensor
 
 from thinly import checkpoint, language
+from thinly._paths import expanded, is_utf8
+from thinly._text import MOST_JSON_BYTES, read_settings
 from thinly.checkpoint._manifest import INDEX
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_JSON = re.compile(r"(\w*config|tokenizer|vocab|\w*tokens\w*|.*\.index)\.json")
 
 
 class Source:
@@ -25,7 +31,7 @@ class Source:
     """
 
     def __init__(self, name: str) -> None:
-        self._hf, path = _transformers(), Path(name).expanduser()
+        self._hf, path = _transformers(), expanded(name)
         self.name = name
         self.folder = path if name and path.is_dir() else None
         if self.folder is not None:
@@ -126,9 +132,25 @@ class Source:
             if found := self._file(name):
                 shutil.copyfile(found, folder / name)
 
-    @property
+    @cached_property
     def _place(self) -> str:
-        return str(self.folder or self.name)
+        """Where transformers reads the model. It takes only UTF-8, in paths and in settings."""
+        if self.folder is None:
+            return self.name
+        entries = list(self.folder.absolute().iterdir())
+        settings = [entry for entry in entries if _JSON.fullmatch(entry.name) and entry.is_file()]
+        recoded = {entry for entry in settings if not _is_plain_utf8(entry)}
+        if is_utf8(self.folder) and not recoded:
+            return str(self.folder)
+        stand_in = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, stand_in, ignore_errors=True)
+        for entry in entries:
+            place = Path(stand_in, entry.name)
+            if entry in recoded:
+                place.write_text(read_settings(entry), encoding="utf-8")
+            else:
+                place.symlink_to(entry)
+        return stand_in
 
     def _file(self, name: str) -> str | None:
         try:
@@ -144,6 +166,16 @@ class Source:
         except Exception as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ValueError(f"{what}: {cause}") from error
+
+
+def _is_plain_utf8(file: Path) -> bool:
+    """Of JSON, which holds no zero byte and starts with no mark."""
+    with file.open("rb") as opened:
+        data = opened.read(MOST_JSON_BYTES)
+    try:
+        return b"\0" not in data and not data.decode().startswith("\ufeff")
+    except UnicodeDecodeError:
+        return False
 
 
 def _transformers() -> Any:

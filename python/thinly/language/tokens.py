@@ -24,15 +24,16 @@ def context_of(config: Any, tokenizer: Any, asked: int | None = None) -> int:
 
 def tokenize(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
     """The text's tokens, or the first `limit` of them, with no special ones added."""
-    ids: list[int] = []
-    start = 0
-    while start < len(text) and (limit is None or len(ids) < limit):
+    parts = [torch.zeros(0, dtype=torch.int64)]
+    start = count = 0
+    while start < len(text) and (limit is None or count < limit):
         end = start + _CHARACTERS_AT_ONCE
         if end < len(text):
             end = text.rfind("\n", start, end) + 1 or end
-        ids += tokenizer(text[start:end], add_special_tokens=False, verbose=False)["input_ids"]
-        start = end
-    return torch.tensor(ids[:limit], dtype=torch.int64)
+        ids = tokenizer(text[start:end], add_special_tokens=False, verbose=False)["input_ids"]
+        parts.append(torch.tensor(ids, dtype=torch.int64))
+        start, count = end, count + len(ids)
+    return torch.cat(parts)[:limit]
 
 
 def windows(tokenizer: Any, tokens: Tensor, context: int, closed: bool = False) -> list[Tensor]:
