@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reference import LAYOUTS, laid_out
 
-MASKS = ["half", "thin", "skewed", "empty rows", "tenth", "full", "empty"]
+MASKS = ["half", "thin", "skewed", "empty rows", "tenth", "full"]
 VARIANTS = 720  # A multiple of every family's number of variants.
 
 
@@ -73,13 +73,15 @@ class Case:
             "full": 1,
             "empty": 0,
         }[self.mask_kind]
-        return torch.rand(rows, cols) < chance
+        mask = torch.rand(rows, cols) < chance
+        mask[-1:, -1:] |= self.mask_kind != "empty" and not mask.any()
+        return mask
 
 
 # Kernels change course at the edges of their tiles, and some take only whole words or vectors.
 _SIDES = st.one_of(
     st.integers(1, 150),
-    st.integers(0, 33),
+    st.integers(1, 33),
     st.integers(1, 12).map(lambda words: 64 * words),
     st.integers(1, 60).map(lambda vectors: 8 * vectors),
     st.builds(
@@ -90,8 +92,9 @@ _SIDES = st.one_of(
         ),
     ),
     st.integers(150, 3000),
+    st.sampled_from([*range(1, 10), 0]),
 )
-_TOKENS = st.one_of(_SIDES, st.integers(0, 32))
+_TOKENS = st.one_of(_SIDES, st.integers(1, 32), st.sampled_from([1, 2, 0, 3, 4, 8, 16, 17, 32, 33]))
 
 
 def _within(area, sides):
@@ -106,12 +109,14 @@ def _within(area, sides):
 @st.composite
 def cases(draw, dtype_names, area):
     """`area` is the most elements in an operand, at least 128 squared."""
+    seed = draw(st.integers(0, 2**16))
     return Case(
         *_within(area, draw(st.tuples(_TOKENS, _SIDES, _SIDES))),
         draw(st.sampled_from(dtype_names)),
         draw(st.tuples(*[st.sampled_from(["contiguous", "transposed", *LAYOUTS])] * 3)),
         draw(st.sampled_from(["same dtype", "none", "float32"])),
-        draw(st.sampled_from(MASKS)),
-        draw(st.sampled_from(range(VARIANTS))),
-        draw(st.integers(0, 2**16)),
+        draw(st.sampled_from([*MASKS, *MASKS, "empty"])),
+        # Hypothesis favours small and repeated numbers, which the seed spreads out.
+        (draw(st.integers(0, VARIANTS - 1)) + 77 * seed) % VARIANTS,
+        seed,
     )

@@ -1,3 +1,5 @@
+import fcntl
+import gc
 import os
 import sys
 from collections import Counter, defaultdict
@@ -66,6 +68,16 @@ def _nothing_tuned(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("THINLY_CACHE", str(tmp_path_factory.getbasetemp() / "tuning"))
     monkeypatch.setattr(_planned, "choices", {})
     semi_sparse.forget()
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Makes the workers take turns at tests that fill a good part of a GPU."""
+    with open(tmp_path_factory.getbasetemp().parent / "thinly-gpu.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -1,13 +1,15 @@
 """Any one of thinly's layers against fp64: its output and all its gradients, element by element."""
 
+import copy
 import math
 from functools import partial
 
 import torch
 
+import thinly
 from patterns import packed, spread
 from recipe_reference import fp8_bounds, through_fp8
-from reference import assert_within, laid_out, product_bounds, tile_mask
+from reference import Bounds, assert_within, product_bounds, tile_mask
 from thinly import SemiSparseActivationLinear, SparseInputLinear, SparseLinear, SparseOutputLinear
 from thinly.ops import _planned
 from thinly.ops import _two_four_native as native
@@ -28,85 +30,62 @@ def is_conv1d(layer):
     return type(layer).__name__.endswith("Conv1D")
 
 
-def gradient_for(y, layout="contiguous", lossless=False):
-    """With `lossless`, two tokens in every four are zero, so that MVUE has nothing to drop."""
-    grad = torch.randn(y.shape)
-    if lossless:
-        tokens = as_matrix(grad)
-        tokens[1::4] = tokens[2::4] = 0
-    return laid_out(grad.to(y), layout)
-
-
-def step(model, x, call=None, autocast=None, gradient=gradient_for):
-    """One forward and one backward outside autocast: the output's gradient, and the results."""
+def step(model, x, grad, call=None, autocast=None):
+    """One forward, and one backward outside autocast. Gives the output and gradients by name."""
     leaves = {"x": x.detach().requires_grad_(), **dict(model.named_parameters())}
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
         y = (model if call is None else call)(leaves["x"])
-    grad = gradient(y)
+    assert (y.shape, y.dtype, y.is_contiguous()) == (grad.shape, grad.dtype, True)
     found = dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), grad), strict=True))
-    assert (y.shape[:-1], y.dtype, y.is_contiguous()) == (x.shape[:-1], autocast or x.dtype, True)
-    return as_matrix(grad), {**found, "x": as_matrix(found["x"]), "y": as_matrix(y)}
+    return {**found, "x": as_matrix(found["x"]), "y": as_matrix(y)}
 
 
-def assert_results(found, bounds):
-    for name, actual in found.items():
-        assert_within({name: actual}, bounds[name])
-
-
-def check(
-    layer,
-    x,
-    mask=None,
-    call=None,
-    autocast=None,
-    grad_layout="contiguous",
-    expands=False,
-    seed=None,
-):
-    """Checks one step.
+def check(layer, x, grad, mask=None, call=None, autocast=None, expands=False, seed=None):
+    """Checks one step, and returns its results.
 
     Args:
+        layer: One layer, or an MLP of layers with 2:4 weights.
         mask: That of a layer with a fixed pattern.
         call: Stands for the layer, for example its compiled form.
-        expands: Whether a layer with a 2:4 weight has been made to call the dense product.
-        seed: Makes MVUE draw from it. Without one, the gradient leaves MVUE nothing to drop.
+        expands: Allows for the dense product where the layer's plan does not show it.
+        seed: Makes MVUE draw from it. Without one, `grad` must leave MVUE nothing to drop.
     """
-    mvue = hasattr(layer, "recipe") and layer.recipe.weight_grad == "mvue"
-
-    def gradient(y):
-        grad = gradient_for(y, grad_layout, lossless=mvue and seed is None)
-        if seed is not None:
-            torch.manual_seed(seed)
-        return grad
-
-    grad, found = step(layer, x, call, autocast, gradient)
+    if seed is not None:
+        torch.manual_seed(seed)
+    found = step(layer, x, grad, call, autocast)
+    x, grad = as_matrix(x), as_matrix(grad)
     if isinstance(layer, SparseLinear):
-        bounds = _of_fixed_weights(layer, as_matrix(x), grad, mask)
+        bounds = _of_fixed_weights(layer, x, grad, mask, expands)
     elif isinstance(layer, SparseInputLinear | SparseOutputLinear):
-        bounds = _of_masked_tokens(layer, as_matrix(x), grad, mask)
+        bounds = _of_masked_tokens(layer, x, grad, mask)
     elif isinstance(layer, SemiSparseActivationLinear):
-        bounds = _of_two_four_input(layer, as_matrix(x), grad)
+        bounds = _of_two_four_input(layer, x, grad)
+    elif hasattr(layer, "recipe"):
+        bounds = _of_two_four_weights(layer, x, grad, expands, seed)
     else:
-        bounds = _of_two_four_weights(layer, as_matrix(x), grad, expands, seed)
-    if layer.bias is not None and "bias" not in bounds:
-        bounds["bias"] = _column_sums(layer.bias.dtype, grad)
-    assert_results(found, bounds)
+        bounds = _of_mlp(layer, x, grad)
+    if "bias" in found and "bias" not in bounds:
+        bounds["bias"] = sums_bounds(layer.bias.dtype, grad)
+    for name, actual in found.items():
+        assert_within({name: actual}, bounds[name])
+    return found
 
 
 def check_layer(layer, weight, mask, x, call=None):
     """A SparseLinear, which must hold this (out, in) masked weight."""
     assert torch.equal(spread(layer.values, mask, layer), weight)
-    check(layer, x, mask, call)
+    check(layer, x, torch.randn(*x.shape[:-1], len(weight)).to(x), mask, call)
 
 
-def _column_sums(dtype, grad):
+def sums_bounds(dtype, grad):
     return product_bounds(dtype, grad.new_ones(len(grad)), grad)
 
 
-def _of_fixed_weights(layer, x, grad, mask):
+def _of_fixed_weights(layer, x, grad, mask, expands):
     dtype = grad.dtype
     x, weight = x.to(dtype), spread(layer.values, mask, layer).to(dtype)
-    expands = _planned.plan(layer._pattern(), _planned.LINEAR, dtype, len(x))[0] == _planned.EXPAND
+    plan = _planned.plan(layer._pattern(), _planned.LINEAR, dtype, len(x))
+    expands = expands or plan.kernel == _planned.EXPAND
     return {
         "y": product_bounds(dtype, x, weight.t(), layer.bias, rounded_first=expands),
         "x": product_bounds(dtype, grad, weight),
@@ -123,7 +102,7 @@ def _of_masked_tokens(layer, x, grad, mask):
         "y": product_bounds(dtype, x, weight.t(), layer.bias, rounded_first=True),
         "x": product_bounds(dtype, grad, weight),
         "weight": product_bounds(dtype, grad.t(), x),
-        "bias": _column_sums(dtype, grad),
+        "bias": sums_bounds(dtype, grad),
     }
     masked = "x" if on_input else "y"
     bounds[masked] = bounds[masked].map(mask.mul)
@@ -178,3 +157,23 @@ def _weight_gradient(recipe, x, grad, seed):
     # Two kernels may differ in a sample's last bit, and so round it either way at a tie.
     above, below = (through_fp8(sample.float() * (1 + s), largest) for s in (2**-21, -(2**-21)))
     return bounds.widened((above - below).abs().t() @ x.abs())
+
+
+def _of_mlp(mlp, x, grad):
+    """Its hidden values are rounded too, so each result is held to a share of its largest element.
+
+    The tight bounds on fused kernels are those of `check_epilogue`.
+    """
+    twin, fp8 = copy.deepcopy(mlp), False
+    for layer in twin.modules():
+        if hasattr(layer, "recipe"):
+            weight = layer.weight.data.t() if is_conv1d(layer) else layer.weight.data
+            weight *= tile_mask(weight, layer.recipe.algorithm)
+            fp8 |= layer.recipe.fp8
+    thinly.densify(twin, masked=False)
+    number = torch.finfo(grad.dtype)
+    share = 0.3 if fp8 else number.eps * (4 if grad.element_size() == 2 else 64)
+    return {
+        name: Bounds(exact, share * exact.abs().max() + number.tiny if exact.numel() else 0)
+        for name, exact in step(twin.double(), x.double(), grad.double()).items()
+    }

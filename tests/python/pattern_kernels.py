@@ -127,34 +127,35 @@ def check_blocks(case, device):
     return _check_format(case, device, "block", mask, column_major)
 
 
-def _in_each_way(pattern, dtype, tokens, run):
-    """Runs with every product sparse, and with every product expanded. Returns the kernels."""
-    names = []
-    for expands in EITHER:
-        for product, words in PRODUCTS.items():
-            ways = list(_planned.sparse_choices(pattern, product, dtype, tokens).items())
-            name, choice = (
-                ("expand", (EXPAND, 0)) if expands else ways[torch.randint(len(ways), ())]
-            )
-            _planned.choices[_planned.problem_of(pattern, product, dtype, tokens)] = choice
-            names.append(f"{words} {name}")
-        try:
-            run()
-        finally:
-            _planned.choices.clear()
-    return names if pattern.slots else []
+def each_way_once(pattern, dtype, tokens):
+    """Makes every product sparse, by any one kernel, and then every product expanded."""
+    try:
+        for expands in EITHER:
+            names = []
+            for product, words in PRODUCTS.items():
+                ways = list(_planned.sparse_choices(pattern, product, dtype, tokens).items())
+                name, choice = ways[torch.randint(len(ways), ())]
+                key = _planned.problem_of(pattern, product, dtype, tokens)
+                _planned.choices[key] = (EXPAND, 0) if expands else choice
+                names.append(f"{words} {'expand' if expands else name}")
+            yield names if pattern.slots else []
+    finally:
+        _planned.choices.clear()
 
 
 def check_masked_tokens(case, device):
     cls, block = case.pick([SparseInputLinear, SparseOutputLinear], [None, None, *BLOCKS[:6:5]])
-    (x, weight, _), bias = case.operands(device), case.bias(device)
+    (x, weight, grad), bias = case.operands(device), case.bias(device)
     width, depth = case.shape[:0:-1] if cls is SparseInputLinear else case.shape[1:]
     shape = case.tokens, width
     mask = (_block_mask(case, *shape, block) if block else case.mask(*shape)).to(device)
     bias = None if bias is None else nn.Parameter(bias.to(case.dtype))
     layer = cls(nn.Parameter(weight), bias, mask)
-    run = partial(check, layer, x, mask, grad_layout=case.layouts[2])
-    return [cls.__name__, *_in_each_way(layer._pattern(), case.dtype, depth, run)]
+    names = [cls.__name__]
+    for kernels in each_way_once(layer._pattern(), case.dtype, depth):
+        check(layer, x, grad, mask)
+        names += kernels
+    return names
 
 
 def random_csr(mask, dtype=torch.float32, index=torch.int64):
@@ -177,7 +178,9 @@ def check_csr(case, device):
     rhs, _, lhs = (operand.t().requires_grad_() for operand in case.operands(device))
     on_pattern = product_bounds(case.dtype, lhs, rhs.t()).map(lambda matrix: matrix[where])
 
-    def run():
+    names = []
+    for kernels in each_way_once(a._pattern, case.dtype, case.tokens):
+        names += kernels
         y, values = ops.spmm(a, rhs), ops.sddmm(a, lhs, rhs)
         assert y.is_contiguous()
         of_values, of_rhs = torch.autograd.grad(y, [a.values, rhs], lhs)
@@ -187,7 +190,6 @@ def check_csr(case, device):
         transposed = product_bounds(case.dtype, dense.t(), lhs)
         assert_within({"spmm's dense": of_rhs, "sddmm's rhs": again}, transposed)
 
-    names = _in_each_way(a._pattern, case.dtype, case.tokens, run)
     t, (row, col) = ops.csr_transpose(a), mask.t().nonzero(as_tuple=True)
     assert (t.shape, t.row_offsets[0]) == (dense.t().shape, 0)
     assert_same(t.row_offsets.diff(), mask.sum(0).to(index))

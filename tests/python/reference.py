@@ -1,5 +1,6 @@
 """Independent, slow and plain versions of what thinly computes, and the tolerances for them."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,15 @@ def tile_mask(x, algorithm="magnitude"):
     grid = kept.reshape(-(-rows // 4), -(-cols // 4), 4, 4).swapaxes(1, 2)
     mask = grid.reshape(rows + -rows % 4, cols + -cols % 4)[:rows, :cols]
     return torch.from_numpy(mask.copy()).to(x.device)
+
+
+def every_legal_tile():
+    """A mask with each 4x4 tile that keeps at most two entries in every row and column."""
+    rows = [row for row in itertools.product((0, 1), repeat=4) if sum(row) <= 2]
+    tiles = torch.tensor(list(itertools.product(rows, repeat=4)))
+    tiles = tiles[(tiles.sum(1) <= 2).all(1)]
+    tiles = torch.cat([tiles, tiles[: -len(tiles) % 50]])
+    return tiles.view(-1, 50, 4, 4).transpose(1, 2).reshape(-1, 200).bool()
 
 
 def bitmask_of(mask):
@@ -153,6 +163,18 @@ def make_masked_twin(model):
         if type(module) is nn.Linear:
             module.__class__ = MaskedLinear
     return model
+
+
+class Gated(nn.Module):
+    def __init__(self, width=16, hidden=40, out=8, activation=F.silu):
+        super().__init__()
+        self.down, self.up, self.gate = (
+            nn.Linear(*sizes) for sizes in ((hidden, out), (width, hidden), (width, hidden))
+        )
+        self.activation = activation
+
+    def forward(self, x):
+        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 def mlp(width=16, hidden=36, out=10):

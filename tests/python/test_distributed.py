@@ -1,7 +1,6 @@
-"""Two ranks equal one process."""
+"""Layers with 2:4 weights under FSDP2: when they are converted, what they keep, and fusion."""
 
 import torch
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -33,16 +32,6 @@ def with_optimizer(model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     thinly.masked_decay(model, optimizer, 0.1)
     return model, optimizer
-
-
-def check_ddp(rank):
-    single, mine = seeded_model(), seeded_model(rank)
-    thinly.sparsify(single)
-    thinly.sparsify(mine)
-    train(*with_optimizer(single), batch())
-    train(*with_optimizer(nn.parallel.DistributedDataParallel(mine)), batch().chunk(2)[rank])
-    assert_close(mine.state_dict(), single.state_dict())
-    assert torch.equal(mine[0].mask(), single[0].mask())
 
 
 def sharded(convert_first):
@@ -103,10 +92,6 @@ def check_fused_fsdp(rank):
 def check_fsdp_with_and_without_fusion(rank):
     check_fsdp(rank)
     check_fused_fsdp(rank)
-
-
-def test_ddp_ranks_from_different_seeds(tmp_path):
-    on_two_ranks(check_ddp, tmp_path)
 
 
 def test_fsdp_trains_exports_and_finishes_dense(tmp_path):

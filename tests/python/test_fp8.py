@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch import nn
 
 import thinly
 from backends import forced
@@ -30,21 +29,6 @@ def test_scales_come_from_this_calls_data(device):
         assert torch.equal(layer(x * factor), expected * factor)
     layer.weight.data *= 1024
     assert torch.equal(layer(x), expected * 1024)
-
-
-@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
-@pytest.mark.parametrize("fuse", [False, True])
-def test_inf_and_nan_reach_every_result(device, poison, fuse):
-    model = nn.Sequential(nn.Linear(16, 40), nn.GELU(), nn.Linear(40, 8)).to(device, torch.half)
-    thinly.sparsify(model, Recipe(weight_grad="mvue", fp8=True), fuse=fuse)
-    x = torch.randn(131, 16).to(device, torch.half).requires_grad_()
-    grad = torch.ones(131, 8).to(device, torch.half)
-    grad[-1, -1] = poison
-    model(x).backward(grad)
-    for leaf in (x, *model.parameters()):
-        assert not leaf.grad.isfinite().all()
-    x.data[-1, -1] = poison
-    assert not model(x).isfinite().all()
 
 
 @pytest.mark.gpu

@@ -12,23 +12,11 @@ import thinly
 from backends import forced
 from cases import Case
 from recipe_reference import ACTIVATIONS, relative_error
-from reference import make_masked_twin, mlp
-from test_semi_sparse_training import results
+from reference import Gated, make_masked_twin, mlp
 from thinly import Recipe
 from thinly.recipes import _steps as steps
+from training import results
 from two_four_kernels import check_epilogue
-
-
-class Gated(nn.Module):
-    def __init__(self, width=16, hidden=40, out=8, activation=F.silu):
-        super().__init__()
-        self.down, self.up, self.gate = (
-            nn.Linear(*sizes) for sizes in ((hidden, out), (width, hidden), (width, hidden))
-        )
-        self.activation = activation
-
-    def forward(self, x):
-        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 class Custom(nn.Module):

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+import layer_reference
 import thinly
 from patterns import random_mask
 from thinly import SparseInputLinear, SparseOutputLinear
@@ -21,35 +21,9 @@ def make(cls, kind, tokens=70, device="cpu", dtype=torch.float32):
 
 
 def check(layer, mask, x, call=None):
-    """Every element of the output and the gradients, to the rounding of the terms of its sum."""
-
-    def results(function, tensors, grad):
-        y = function(*tensors)
-        return [y, *torch.autograd.grad(y, tensors, grad)]
-
-    def exact(x, weight, bias):
-        if isinstance(layer, SparseInputLinear):
-            return F.linear(x * mask, weight, bias).view(grad.shape)
-        return (F.linear(x, weight, bias) * mask).view(grad.shape)
-
-    tensors = [x.requires_grad_(), layer.weight, layer.bias]
-    grad = torch.randn(*x.shape[:-1], layer.out_features).to(x)
-    ours = results(lambda x, *_: (layer if call is None else call)(x), tensors, grad)
-    theirs = results(exact, [t.double() for t in tensors], grad.double())
-    sizes = results(exact, [t.double().abs() for t in tensors], grad.double().abs())
-    assert ours[0].is_contiguous()
-    for actual, expected, size in zip(ours, theirs, sizes, strict=True):
-        assert actual.shape == expected.shape
-        eps = torch.finfo(x.dtype).eps * (16 if x.dtype is torch.float32 else 2)
-        assert ((actual - expected).abs() <= eps * size + 1e-7 * (size > 0)).all()
-
-
-@pytest.mark.parametrize("cls", CLASSES)
-@pytest.mark.parametrize("kind", ["csr", "bitmask", "crowded", "block", "full blocks"])
-def test_output_and_gradients(backend, dtype, cls, kind):
-    layer, mask = make(cls, kind, device=backend, dtype=dtype)
-    for lead in (), (0,), (2, 1):
-        check(layer, mask, torch.randn(*lead, 70, 100).to(backend, dtype))
+    layer_reference.check(
+        layer, x, torch.randn(*x.shape[:-1], layer.out_features).to(x), mask, call
+    )
 
 
 @pytest.mark.gpu
@@ -67,9 +41,7 @@ def test_a_gpu_skips_the_masked_work_of_large_layers(dtype, cls, kind):
 
 
 @pytest.mark.parametrize("cls", CLASSES)
-def test_one_token_compilation_and_autocast(device, cls):
-    layer, mask = make(cls, "bitmask", 1, device)
-    check(layer, mask, torch.randn(100, device=device))
+def test_compilation_of_a_batch_and_vmap(device, cls):
     layer, mask = make(cls, "block", device=device)
     assert thinly.report(layer).layers[0].format == "block"
     x = torch.randn(2, 70, 100, device=device)
@@ -78,8 +50,6 @@ def test_one_token_compilation_and_autocast(device, cls):
     build = torch.compile(lambda: layer._pattern().mask(), fullgraph=True, backend="aot_eager")
     assert torch.equal(build(), mask)
     assert_close(torch.func.vmap(layer)(x), layer(x))
-    with torch.autocast(device.type, torch.bfloat16):
-        assert layer(x).dtype is torch.bfloat16
 
 
 @pytest.mark.parametrize("cls", CLASSES)

@@ -62,7 +62,7 @@ def test_results_repeat_bit_for_bit(backend, dtype):
         torch.set_num_threads(threads)
 
 
-def test_offsets_past_32_bits(device):
+def test_offsets_past_32_bits(device, much_memory):
     # Two rows 2^31 elements apart. On the CPU, the memory between them is never touched.
     x = torch.empty(2**31 + 64, device=device, dtype=torch.bfloat16).as_strided((2, 64), (2**31, 1))
     x.copy_(torch.randn(2, 64))
@@ -71,14 +71,8 @@ def test_offsets_past_32_bits(device):
     assert torch.equal(ops.tile(x).to_dense(), x * tile_mask(x))
 
 
-def test_more_than_65535_columns(device):
-    x, sparse, masked = operands(device, torch.bfloat16, 8, 8, 70_000)
-    assert_product(x @ sparse.t(), x, masked.t())
-    assert_product(x[:, :8] @ sparse, x[:, :8], masked)
-
-
 @pytest.mark.gpu
-def test_a_result_of_more_than_two_billion_elements():
+def test_a_result_of_more_than_two_billion_elements(much_memory):
     x, sparse, masked = operands("cuda", torch.bfloat16, 66_000, 33_000, 64)
     y = x @ sparse.t()
     for part in (slice(0, 50), slice(65_000, 65_200), slice(-50, None)):

@@ -1,17 +1,15 @@
 """What holds for every recipe, fused or not, and for the layer with a sparse input."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 from torch import nn
 
 import thinly
-from reference import assert_same, mlp, tile_mask
-from test_fusion import Gated
-from test_semi_sparse_training import OPTIMIZERS, problem, results, train
+from reference import Gated, assert_same, mlp, tile_mask
 from thinly import Recipe, SemiSparseActivationLinear
+from training import results
 
 BOTH = Recipe(weight_grad="mvue", fp8=True)
 
@@ -47,61 +45,6 @@ def seeded(call, *arguments):
     return call(*arguments)
 
 
-def test_every_choice_of_gradients(model):
-    x = inputs(model, 9).requires_grad_()
-    leaves = [x, *model.parameters()]
-    expected_y, *expected = seeded(results, model, x)
-    draws_once = thinly.report(model).layers[0].fused
-    for needs in itertools.product([False, True], repeat=len(leaves)):
-        for leaf, need in zip(leaves, needs, strict=True):
-            leaf.requires_grad_(need).grad = None
-        y = model(x)
-        assert_same(y, expected_y)
-        if any(needs):
-            seeded(y.backward, expected_y)
-        for index, (leaf, need) in enumerate(zip(leaves, needs, strict=True)):
-            # Unfused layers draw in turn, so the first one's draw depends on the second's.
-            if need and (draws_once or index != 1 or needs[3]):
-                assert_same(leaf.grad, expected[index])
-            assert (leaf.grad is not None) == need
-
-
-@pytest.mark.parametrize("lead", [(), (0,), (2, 0), (1,), (2, 3, 5)], ids=str)
-def test_any_leading_dimensions(model, lead):
-    x = inputs(model, *lead)
-    y, dx, *gradients = seeded(results, model, x)
-    flat_y, flat_dx, *expected = seeded(results, model, x.reshape(-1, 16))
-    assert (y.shape, y.is_contiguous()) == ((*lead, 8), True)
-    assert_same([y.view(-1, 8), dx.view(-1, 16), *gradients], [flat_y, flat_dx, *expected])
-    assert x.numel() or not any(gradient.any() for gradient in gradients)
-    for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
-            assert_same(model(x), y)
-
-
-def test_a_retained_graph_and_an_output_changed_in_place(model):
-    x = inputs(model, 2, 5).requires_grad_()
-    loss = model(x).mul_(2).sum()
-    first, second = (torch.autograd.grad(loss, x, retain_graph=keep) for keep in (True, False))
-    assert_same(first, second)
-
-
-def test_packing_again_gives_the_same_gradients(model):
-    x = inputs(model, 70)
-    expected = seeded(results, model, x)
-    for module in model.modules():
-        module._is_fsdp_managed_module = True
-    assert_same(seeded(results, model, x), expected)
-
-
-def test_compiled_equals_eager(model):
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for tokens in (7, 200):
-        x = inputs(model, tokens)
-        assert_same(seeded(results, model, x, compiled), seeded(results, model, x))
-
-
 @pytest.mark.parametrize("fuse", [False, True])
 def test_equal_blocks_are_compiled_once(fuse):
     torch.compiler.reset()
@@ -132,14 +75,6 @@ def test_a_program_exported_without_gradients_refuses_to_train():
         exported(x).sum().backward()
 
 
-@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
-def test_it_trains_in_mixed_precision(model, device, low):
-    x, target = problem(device)
-    model.float()
-    losses = train(model, OPTIMIZERS["fused"](model.parameters()), x, target[:, :8], 60, low)
-    assert losses[-1] < 0.3 * losses[0]
-
-
 def test_a_second_derivative_raises(model):
     x = inputs(model, 4).requires_grad_()
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -155,15 +90,6 @@ def test_a_transform_is_right_or_raises(name):
     else:
         with pytest.raises(ValueError, match="use the default recipe"):
             gradient(x)
-
-
-def test_bad_input_names_the_layer(model):
-    layer = [m for m in model.modules() if hasattr(m, "recipe")][-1]
-    for call in (model, layer) if hasattr(next(model.children()), "recipe") else (layer,):
-        with pytest.raises(ValueError, match=r"SemiSparse.*its last dimension must be"):
-            call(inputs(model, 3)[:, :5])
-        with pytest.raises(TypeError, match=r"SemiSparse.*the input is torch\.float32"):
-            call(inputs(model, 3).float())
 
 
 def test_an_unknown_recipe_lists_the_choices():

@@ -93,7 +93,7 @@ def test_inf_reaches_every_kernels_result(gpu, dtype, kind):
 
 
 @pytest.mark.parametrize("kind", ["csr", "bitmask", "2:4", "block"])
-def test_a_result_of_over_two_to_the_31_elements(kind):
+def test_every_kernel_on_a_result_of_over_two_to_the_31_elements(much_memory, kind):
     layer, twin, _ = layer_and_twin(kind, 33_024, 256, "cuda", torch.bfloat16)
     x = torch.randn(65_600, 256, device="cuda", dtype=torch.bfloat16)
     tried = set()

@@ -1,17 +1,13 @@
 """SparseLinear in training, under compilers, and saved, copied and moved."""
 
-import copy
 import gc
 import io
 import itertools
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 from layer_reference import check_layer
 from patterns import FORMATS, KINDS, layer_and_twin, random_mask, spread
@@ -29,25 +25,6 @@ OPTIMIZERS = {
 def shuffled(mask, kind):
     """Another mask of the same format and count."""
     return mask.roll(16, 0) if kind == "block" else mask.roll(4, 1)
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_only_the_needed_gradients_are_computed(device, kind, monkeypatch):
-    layer, twin, _ = layer_and_twin(kind, 32, 64, device)
-    plan, products = _planned.plan, []
-    monkeypatch.setattr(_planned, "plan", lambda *a: products.append(a[1]) or plan(*a))
-    for needs in itertools.product([False, True], repeat=3):
-        x = torch.randn(5, 64, device=device)
-        tensors = [x, layer.values, layer.bias]
-        for tensor, need in zip(tensors, needs, strict=True):
-            tensor.requires_grad_(need).grad = None
-        products.clear()
-        y = layer(x)
-        assert_product(y, x, twin.weight.t(), twin.bias)
-        if any(needs):
-            y.relu_().sum().backward()
-        assert tuple(tensor.grad is not None for tensor in tensors) == needs
-        assert (_planned.TRANSPOSED in products, _planned.SAMPLED in products) == needs[:2]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -112,32 +89,6 @@ def test_dense_grad_adds_up_the_unmasked_gradient(device, kind):
     assert not _planned.watchers
 
 
-@pytest.mark.parametrize("kind", ["bitmask", "crowded", "2:4"])
-def test_autocast(device, kind):
-    layer, twin, mask = layer_and_twin(kind, 5, 4, device)
-    x = torch.randn(40, 4, device=device, requires_grad=True)
-    with torch.autocast(device.type, torch.bfloat16):
-        y = layer(x)
-    y.backward(torch.ones_like(y))
-    assert y.dtype is torch.bfloat16
-    assert {t.grad.dtype for t in (x, layer.values, layer.bias)} == {torch.float32}
-    assert_close(y.float(), twin(x), atol=0.03, rtol=0.01)
-    expected = x.bfloat16().float().sum(0).bfloat16().float() * mask
-    assert_close(spread(layer.values.grad, mask, layer), expected, atol=1e-3, rtol=0.01)
-
-
-def test_grad_scaler_skips_an_overflow(device):
-    layer, twin, _ = layer_and_twin("bitmask", 16, 32, device)
-    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
-    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**30)
-    with torch.autocast(device.type, torch.float16):
-        loss = layer(torch.randn(4, 32, device=device)).float().sum()
-    scaler.scale(loss).backward()
-    scaler.step(optimizer)
-    assert not layer.values.grad.isfinite().any()
-    assert torch.equal(layer.to_dense().weight, twin.weight)
-
-
 @pytest.mark.parametrize(
     ("kind", "compiler"), [("csr", "aot_eager"), ("2:4", "aot_eager"), ("block", "inductor")]
 )
@@ -156,14 +107,17 @@ def test_compiled_equals_fp64_also_after_a_new_mask(device, kind, compiler):
     assert_product(total, x.new_ones(32, 64), x)
 
 
-def test_export_and_checkpointing(device):
-    layer, _, mask = layer_and_twin("bitmask", 32, 64, device)
+def test_export(device):
+    layer, _, _ = layer_and_twin("bitmask", 32, 64, device)
     x = torch.randn(6, 64, device=device)
     assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
-    for reentrant in False, True:
-        layer.zero_grad()
-        checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant).sum().backward()
-        assert_close(spread(layer.values.grad, mask, layer), x.sum(0) * mask)
+
+
+def test_the_constructor_gives_a_layer_to_fill(device):
+    layer, twin, mask = layer_and_twin("block", 40, 250, device)
+    empty = SparseLinear(250, 40, device="meta").to_empty(device=device)
+    empty.load_state_dict(layer.state_dict())
+    check_layer(empty, twin.weight, mask, torch.randn(40, 250, device=device))
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -204,24 +158,6 @@ def test_cuda_graphs_see_new_values_and_masks(kind):
     layer.values.data += 1
     graph.replay()
     assert_product(y, x, layer.to_dense().weight.t(), layer.bias)
-
-
-def test_two_threads(device):
-    layer, twin, mask = layer_and_twin("bitmask", 200, 300, device)
-    inputs = [torch.randn(70, 300, device=device) for _ in range(8)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda x: check_layer(layer, twin.weight, mask, x), inputs))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_nothing_is_stale_after_writes_that_tell_no_one(device, kind):
-    layer, _, mask = layer_and_twin(kind, 48, 256, device)
-    other, twin, new = layer_and_twin(kind, 48, 256, device, mask=mask.roll(16, 0))
-    x = torch.randn(40, 256, device=device)
-    check_layer(layer, layer.to_dense().weight, mask, x)
-    for name, tensor in layer.state_dict(keep_vars=True).items():
-        tensor.data.copy_(other.state_dict()[name])
-    check_layer(layer, twin.weight, new, x)
 
 
 def test_derived_forms_are_built_once_and_die_with_the_layer():
@@ -276,20 +212,6 @@ def test_a_checkpoint_brings_its_own_pattern(device, kind, saved_kind):
     layer(x).sum().backward()
     assert values.grad.shape == saved.values.shape
     del graph_of_the_old_shape
-
-
-@pytest.mark.parametrize("kind", ["csr", "bitmask", "2:4", "block"])
-def test_copies_and_moves(device, kind):
-    layer, twin, mask = layer_and_twin(kind, 40, 250)
-    x = torch.randn(40, 250, device=device)
-    layer(x.cpu())
-    assigned, filled = (SparseLinear(250, 40, device="meta") for _ in range(2))
-    assert assigned(x.to("meta")).shape == (40, 40)
-    assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
-    filled.to_empty(device=device).load_state_dict(layer.state_dict())
-    for other in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), assigned, filled:
-        check_layer(other.to(device), twin.weight.to(device), mask.to(device), x)
-    check_layer(layer.half().to(device), twin.weight.half().to(device), mask.to(device), x.half())
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
 """The tile rule, the bitmask and packing."""
 
-import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from reference import ALGORITHMS, assert_same, bitmask_of, tile_mask
+from reference import ALGORITHMS, assert_same, bitmask_of, every_legal_tile, tile_mask
 from thinly import ops
 from two_four_kernels import assert_holds
 
@@ -48,11 +47,7 @@ def test_all_nans_tie_whatever_their_bits(device):
 
 
 def test_every_legal_tile_survives_packing(backend, dtype):
-    rows = [row for row in itertools.product((0, 1), repeat=4) if sum(row) <= 2]
-    tiles = torch.tensor(list(itertools.product(rows, repeat=4)))
-    tiles = tiles[(tiles.sum(1) <= 2).all(1)]
-    tiles = torch.cat([tiles, tiles[: -len(tiles) % 50]])
-    mask = tiles.view(-1, 50, 4, 4).transpose(1, 2).reshape(-1, 200).bool().to(backend)
+    mask = every_legal_tile().to(backend)
     x = torch.randn(mask.shape).to(backend, dtype)
     sparse = ops.apply(x, bitmask_of(mask))
     assert_holds(sparse, x, mask)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from layer_reference import check, sampled
+from layer_reference import check, sampled, sums_bounds
 from recipe_reference import ACTIVATIONS, fp8_bounds, keep_chances, masked, through_fp8
 from reference import (
     ALGORITHMS,
@@ -107,15 +107,11 @@ def check_fp8_product(case, device):
     return ["maxima", "quantise", "quantise packed", *results]
 
 
-def _sums_bounds(matrix, dtype):
-    return product_bounds(dtype, matrix.new_ones(len(matrix)), matrix)
-
-
 def check_column_sums(case, device):
     (wide,), (*_, grad) = case.pick(EITHER), case.operands(device)
     dtype = torch.promote_types(case.dtype, torch.float32) if wide else case.dtype
     first, again = (steps.column_sums(grad, DTYPES.index(dtype)) for _ in range(2))
-    assert_within(first, _sums_bounds(grad, dtype))
+    assert_within(first, sums_bounds(dtype, grad))
     assert torch.equal(first, again)
     return ["column sums"]
 
@@ -137,7 +133,7 @@ def check_sample(case, device):
 
     seed = torch.zeros(1, dtype=torch.int64, device=device)
     sums = steps.sample(grad, seed, 0, DTYPES.index(case.dtype))[2]
-    assert_within(sums, _sums_bounds(grad, case.dtype))
+    assert_within(sums, sums_bounds(case.dtype, grad))
     return ["sample"]
 
 
@@ -196,7 +192,8 @@ def _check_layer(case, device, cls, recipe, expands=False):
         layer.bias = nn.Parameter(bias.to(weight.dtype))
     # As under FSDP2, where backward packs the weight again.
     layer._is_fsdp_managed_module = case.seed % 3 == 1
-    check(layer, x, None, None, autocast, case.layouts[2], expands, case.seed)
+    grad = case.operands(device)[2]
+    check(layer, x, grad, autocast=autocast, expands=expands, seed=case.seed)
     return ["autocast"] if autocast else []
 
 
