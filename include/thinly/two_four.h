@@ -1,4 +1,4 @@
-// 2:4 sparsity: choosing masks, packing and multiplying. docs/formats.md gives the layouts.
+// 2:4 sparsity: choosing masks, packing and multiplying. docs/cpp.md gives the layouts.
 //
 // Bad arguments throw std::invalid_argument before any kernel runs. Nothing here allocates device
 // memory or synchronises.

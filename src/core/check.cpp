@@ -6,11 +6,13 @@ bool is_aligned(const void* pointer, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) == 0;
 }
 
+void check_sides(const char* name, int64_t rows, int64_t cols) {
+  require(rows >= 0 && cols >= 0 && rows <= kMaxExtent && cols <= kMaxExtent, name, " is ", rows,
+          " x ", cols, ", but each side must be between 0 and ", kMaxExtent);
+}
+
 void check_matrix(const Context& context, const char* name, const MatrixView& matrix) {
-  require(matrix.rows >= 0 && matrix.cols >= 0 && matrix.rows <= kMaxExtent &&
-              matrix.cols <= kMaxExtent,
-          name, " is ", matrix.rows, " x ", matrix.cols, ", but each side must be between 0 and ",
-          kMaxExtent);
+  check_sides(name, matrix.rows, matrix.cols);
   require(matrix.row_stride >= 0 && matrix.col_stride >= 0, name, " has a negative stride");
   require(matrix.empty() || matrix.data != nullptr, name, " has no data");
   require(is_aligned(matrix.data, size_of(matrix.dtype)), name, " is not aligned to its elements");

@@ -29,6 +29,8 @@ void require(bool holds, const Parts&... parts) {
 
 bool is_aligned(const void* pointer, int64_t bytes);
 
+void check_sides(const char* name, int64_t rows, int64_t cols);
+
 /// Sizes and strides in range, data present and aligned, and a dtype that the device has.
 void check_matrix(const Context& context, const char* name, const MatrixView& matrix);
 

@@ -16,7 +16,8 @@ namespace {
 constexpr std::array<const char*, 5> kBackendNames = {"baseline", "avx2", "avx512", "portable",
                                                       "hopper"};
 
-struct Limits {
+// Aligned to its size, so that its atomic needs no library.
+struct alignas(8) Limits {
   Backend cpu = Backend::kAvx512;
   Backend cuda = Backend::kHopper;
 };

@@ -17,7 +17,7 @@ bool decodes_in_place(const Target& target, const Pattern& pattern, const Proble
   const double lanes = cpu::vector_bytes(target.backend) / 4.0;
   const double decoding = 0.35 * (0.7 + static_cast<double>(problem.tokens)) / lanes;
   // One token has a CSR kernel of its own.
-  return decoding < density_of(pattern) * (problem.tokens == 1 ? 0.45 : 1);
+  return decoding < density_of(pattern) * (problem.tokens == 1 ? 0.3 : 1);
 }
 
 /// Whether a sparse kernel beats expanding. The bounds suppose a dense product near the peak of the

@@ -1,4 +1,4 @@
-// Where a fixed pattern keeps each value. See docs/formats.md.
+// Where a fixed pattern keeps each value. See docs/file-format.md.
 #pragma once
 
 #include "formats/portability.h"

@@ -1,4 +1,4 @@
-// Where a packed 2:4 matrix keeps each value and each group's metadata. See docs/formats.md.
+// Where a packed 2:4 matrix keeps each value and each group's metadata. See docs/cpp.md.
 //
 // The matrix is padded to whole records of 64 rows (a slab) by 64 columns (a step). Records are
 // ordered by step and then by slab, so that a kernel's tile of any height is contiguous.

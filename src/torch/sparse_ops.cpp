@@ -90,11 +90,17 @@ int64_t most_expanded() { return sparse::kMostExpanded; }
 /// With `column_major`, x is a matrix and y comes transposed.
 Tensor linear(const Tensor& first, const Optional& columns, const Optional& sources,
               const Shape& sizes, const Tensor& values, const Tensor& x, const Optional& bias,
-              bool column_major, int64_t kernel, int64_t setting) {
+              bool column_major, int64_t kernel, int64_t setting, const Optional& narrow_columns) {
   PatternCall call(first, columns, sources, sizes);
   call.check_device("the values", values);
   call.check_device("the input", x);
   if (bias) call.check_device("the bias", *bias);
+  if (narrow_columns) {
+    call.check_device("the narrow columns", *narrow_columns);
+    call.pattern.narrow_columns =
+        array_of<uint16_t>("the narrow columns", *narrow_columns,
+                           torch::headeronly::ScalarType::Short, call.pattern.kept);
+  }
   const Pattern& pattern = call.pattern;
   const Matrix input = Matrix::of(x);
   const DType dtype = input.view.dtype;
@@ -160,8 +166,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def("sparse_plans(int[] sizes, int product, int dtype, int tokens, int device) -> str");
   m.def("sparse_most_expanded() -> int");
   m.def("sparse_linear(" THINLY_PATTERN
-        ", Tensor values, Tensor x, Tensor? bias, bool column_major, int kernel, int setting) -> "
-        "Tensor");
+        ", Tensor values, Tensor x, Tensor? bias, bool column_major, int kernel, int setting, "
+        "Tensor? narrow_columns=None) -> Tensor");
   m.def("sparse_sampled(" THINLY_PATTERN
         ", Tensor left, Tensor right, int kernel, int setting) -> Tensor");
   m.def("sparse_expand(" THINLY_PATTERN ", Tensor values) -> Tensor");

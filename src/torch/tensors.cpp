@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 
 #include "core/check.h"
 
@@ -98,6 +99,8 @@ MutableMatrixView matrix_of(const Tensor& tensor) {
   require(tensor.dim() == 2, "expected a matrix, but got ", tensor.dim(), " dimensions");
   const auto shape = tensor.sizes();
   const auto strides = tensor.strides();
+  // The core checks this too, but only after results of such a size have been allocated.
+  check_sides("a matrix", shape[0], shape[1]);
   return {tensor.data_ptr(), dtype_of(tensor), shape[0], shape[1], strides[0], strides[1]};
 }
 
@@ -126,6 +129,9 @@ Matrix Matrix::of(const Tensor& tensor) {
   const auto shape = tensor.sizes();
   const auto strides = tensor.strides();
   require(!shape.empty(), "the input needs at least one dimension");
+  check_sides("a matrix",
+              std::reduce(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies()),
+              shape.back());
   int64_t rows = 1;
   int64_t stride = shape.back() * strides.back();
   for (size_t i = shape.size() - 1; i-- > 0; rows *= shape[i]) {

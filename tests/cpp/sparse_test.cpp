@@ -151,6 +151,21 @@ TEST_P(SparseProducts, Linear) {
   });
 }
 
+TEST_P(SparseProducts, OneTokenOnNarrowColumns) {
+  constexpr int64_t kWidest = 1 << 16;
+  Matrix w(Format::kCsr, 3, kWidest);
+  const std::vector<uint16_t> narrow(w.columns.begin(), w.columns.end());
+  w.pattern.narrow_columns = narrow.data();
+  const RandomMatrix x(1, kWidest, 3);
+  const RandomMatrix y(1, 3, 5);
+  const Plan chosen = sparse_plan(target_of(Device::kCpu), w.pattern, {.tokens = 1});
+  linear(kCpu, chosen, x.view, w.pattern, w.view(), {}, y.view,
+         Buffer(chosen.workspace_bytes).workspace());
+  for (int64_t row = 0; row < 3; ++row) {
+    expect_sum(y.values[row], kWidest, [&](int64_t col) { return x(0, col) * w(row, col); });
+  }
+}
+
 TEST_P(SparseProducts, Transposed) {
   for_each_case(Product::kTransposed, [](const Matrix& w, const Pattern& pattern,
                                          const Plan& chosen, Workspace workspace, int64_t tokens) {

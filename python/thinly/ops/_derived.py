@@ -89,6 +89,14 @@ class Derived:
         return self._form(_gaps).first
 
     @cached_property
+    def narrow_columns(self) -> torch.Tensor | None:
+        """The columns in 16 bits, where the CPU can use them."""
+        columns = self.indexed.columns
+        if columns is None or columns.is_cuda or self.stored.shape[1] > 1 << 16:
+            return None
+        return columns.to(torch.int16)
+
+    @cached_property
     def both_ways(self) -> bool:
         return _is_both_ways(*self.stored.parts())
 

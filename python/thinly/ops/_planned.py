@@ -115,15 +115,17 @@ def linear(
     tokens = x.shape[:-1].numel()
     chosen = plan(pattern, TRANSPOSED if transposed else LINEAR, x.dtype, tokens)
     if chosen.kernel != EXPAND:
+        narrow = None
         if chosen.flipped:
             form = Pattern(pattern.first, None, None, chosen.flipped)
         elif transposed:
             form = derived(pattern).transposed
         elif chosen.needs_csr:
-            form = derived(pattern).indexed
+            known = derived(pattern)
+            form, narrow = known.indexed, known.narrow_columns if tokens == 1 else None
         else:
             form = trusted(pattern, chosen.kernel == _GAPS)
-        return _linear(*form.parts(), values, x, bias, column_major, *chosen[:2])
+        return _linear(*form.parts(), values, x, bias, column_major, *chosen[:2], narrow)
 
     features, depth = pattern.shape[transposed], pattern.shape[not transposed]
     if x.shape[-1] != depth:

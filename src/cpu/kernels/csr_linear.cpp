@@ -78,54 +78,10 @@ void multiply(const Context& context, const LinearCall& call, const Room& room,
       });
 }
 
-/// One token is its own panel, so x and the values are read in place.
-template <class T>
-void multiply_token(const Context& context, const LinearCall& call) {
-  using W = Wide<T>;
-  constexpr int kChains = 2;
-  constexpr int kAhead = 512;
-  constexpr int kPart = kPartLanes<W>;
-  const Pattern& pattern = call.pattern;
-  const T* values = static_cast<const T*>(call.values.data);
-  W* x = reinterpret_cast<W*>(call.workspace.data());
-  for (int64_t col = 0; col < pattern.cols; ++col) x[col] = widen(at<T>(call.x, 0, col));
-  const Shares shares = {pattern.row_offsets, 0, pattern.rows, 4, 1};
-  over_panels(context, 1, shares, [&](int64_t /*panel*/, int64_t first, int64_t last) {
-    const int32_t* columns = pattern.column_indices;
-    for (int64_t row = first; row < last; ++row) {
-      Vector<W, 16> sums[kChains] = {};
-      int64_t i = pattern.row_offsets[row];
-      const int64_t end = pattern.row_offsets[row + 1];
-      for (; i + kChains * kPart <= end; i += kChains * kPart) {
-        __builtin_prefetch(values + i + kAhead);
-        __builtin_prefetch(columns + i + kAhead);
-        THINLY_UNROLL
-        for (int c = 0; c < kChains; ++c) {
-          Vector<W, 16> weights = {};
-          Vector<W, 16> inputs = {};
-          THINLY_UNROLL
-          for (int k = 0; k < kPart; ++k) {
-            weights[k] = widen(values[i + c * kPart + k]);
-            inputs[k] = x[columns[i + c * kPart + k]];
-          }
-          sums[c] += weights * inputs;
-        }
-      }
-      W sum = call.bias.data == nullptr ? W{0} : read<W>(call.bias, row);
-      for (; i < end; ++i) sum += widen(values[i]) * x[columns[i]];
-      for (int k = 0; k < kPart; ++k) sum += sums[0][k] + sums[1][k];
-      at<T>(call.y, 0, row) = convert<T>(sum);
-    }
-  });
-}
-
 }  // namespace
 
 void csr_linear(const Context& any_context, const LinearCall& call) {
   const Context context = context_for(any_context, call.pattern, call.x.rows);
-  if (call.x.rows == 1 && call.pattern.sources == nullptr) {
-    return visit(call.x.dtype, [&]<class T>(T) { multiply_token<T>(context, call); });
-  }
   const Pattern& pattern = call.pattern;
   const Room room = room_of(call);
   visit_line<kLongLineVectors>(

@@ -30,8 +30,7 @@ int64_t first_slot(const sparse::Pattern& pattern, int64_t row) {
 
 template <class T>
 void finish(const LinearCall& call, int64_t token, int64_t row, Wide<T> sum) {
-  const Wide<T> bias = call.bias.data == nullptr ? 0 : read<Wide<T>>(call.bias, row);
-  at<T>(call.y, token, row) = convert<T>(sum + bias);
+  at<T>(call.y, token, row) = convert<T>(sum + bias_at<Wide<T>>(call.bias, row));
 }
 
 /// Multiplies kRows rows from `top` with kTokens tokens from `token`, so that each load serves

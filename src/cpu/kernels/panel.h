@@ -124,12 +124,17 @@ const Line<Wide<T>, kVectors>* pack_panels(const Context& context, const MatrixV
   return lines;
 }
 
+/// Zero if there is no bias, or past its end.
+template <class W>
+THINLY_INLINE W bias_at(const VectorView& bias, int64_t feature) {
+  return bias.data != nullptr && feature < bias.size ? read<W>(bias, feature) : W{0};
+}
+
 /// Starts `count` lines of a result at the bias of the features from `feature`, or at zero.
 template <class W, int kVectors>
 void start_lines(const VectorView& bias, int64_t feature, int64_t count, Line<W, kVectors>* lines) {
   for (int64_t i = 0; i < count; ++i) {
-    const bool present = bias.data != nullptr && feature + i < bias.size;
-    const W value = present ? read<W>(bias, feature + i) : W{0};
+    const W value = bias_at<W>(bias, feature + i);
     for (auto& vector : lines[i].vectors) vector = Vector<W>{} + value;
   }
 }

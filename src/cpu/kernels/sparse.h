@@ -12,6 +12,7 @@ void sparse_gather(const Context& context, const sparse::Pattern& pattern, const
                    const MutableVectorView& values);
 
 void csr_linear(const Context& context, const sparse::LinearCall& call);
+void csr_token(const Context& context, const sparse::LinearCall& call);
 void block_linear(const Context& context, const sparse::LinearCall& call);
 void few_tokens_linear(const Context& context, const sparse::LinearCall& call);
 void two_four_fixed_linear(const Context& context, const sparse::LinearCall& call);
@@ -21,7 +22,8 @@ void block_sampled(const Context& context, const sparse::SampledCall& call);
 inline void sparse_linear(const Context& context, const sparse::LinearCall& call) {
   if (call.plan.kernel == sparse::Kernel::kCpuFewTokens) return few_tokens_linear(context, call);
   if (call.pattern.format == sparse::Format::kTwoFour) return two_four_fixed_linear(context, call);
-  (call.pattern.format == sparse::Format::kBlock ? block_linear : csr_linear)(context, call);
+  if (call.pattern.format == sparse::Format::kBlock) return block_linear(context, call);
+  (call.x.rows == 1 && call.pattern.sources == nullptr ? csr_token : csr_linear)(context, call);
 }
 
 inline void sparse_sampled(const Context& context, const sparse::SampledCall& call) {

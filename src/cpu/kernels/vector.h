@@ -86,10 +86,10 @@ THINLY_INLINE Vector<T, 16> add_parts(Vector<T, kBytes> vector,
   }
 }
 
-template <class T>
-THINLY_INLINE T sum_of_lanes(Vector<T> vector) {
+template <class T, int kBytes = kVectorBytes>
+THINLY_INLINE T sum_of_lanes(Vector<T, kBytes> vector) {
   const auto part =
-      add_parts<T, kVectorBytes>(vector, std::make_integer_sequence<int, kLanes<T> / 2>{});
+      add_parts<T, kBytes>(vector, std::make_integer_sequence<int, kBytes / sizeof(T) / 2>{});
   T sum = part[0];
   for (int lane = 1; lane < kPartLanes<T>; ++lane) sum += part[lane];
   return sum;
