@@ -56,13 +56,13 @@ def for_each(function: Callable[..., Any], arguments: list[Any]) -> Callable[[],
 
 
 def as_csr(size: tuple[int, int], descending: bool) -> list[Any]:
-    matrices = [layer.mask().float().to_sparse_csr() for layer in sparse_layers(size)]
-    columns = [
-        x.shape[1] - 1 - x.col_indices() if descending else x.col_indices() for x in matrices
-    ]
-    return [
-        (x.shape, x.crow_indices(), c, x.values()) for x, c in zip(matrices, columns, strict=True)
-    ]
+    matrices = []
+    for layer in sparse_layers(size):
+        mask = layer.mask()
+        offsets, columns = nn.functional.pad(mask.sum(1).cumsum(0), (1, 0)), mask.nonzero()[:, 1]
+        columns = layer.in_features - 1 - columns if descending else columns
+        matrices.append((mask.shape, offsets, columns, torch.ones(len(columns))))
+    return matrices
 
 
 def tokenizing(size: tuple[int, int]) -> Callable[[], Any]:

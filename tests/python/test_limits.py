@@ -81,6 +81,11 @@ def the_widest_layer_takes_no_room():
 
 
 @case(f"ValueError.*{MOST}")
+def too_many_features():
+    return SparseLinear(4, 2**31)
+
+
+@case(f"ValueError.*{MOST}")
 def too_many_tokens_for_a_fixed_pattern():
     return small_layer()(repeated(MOST + 1, 4))
 
