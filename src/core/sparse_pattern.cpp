@@ -25,9 +25,12 @@ int64_t kept_in_row(const Pattern& pattern, int64_t row) {
   return kept;
 }
 
+/// Rows without columns take no bytes, so a tiny file could claim billions of them.
+int64_t rows_with_bits(const Pattern& pattern) { return pattern.cols == 0 ? 0 : pattern.rows; }
+
 void validate_bitmask(const Pattern& pattern) {
   const int64_t row_bytes = ceil_div(pattern.cols, 8);
-  for (int64_t row = 0; row < pattern.rows; ++row) {
+  for (int64_t row = 0; row < rows_with_bits(pattern); ++row) {
     const uint8_t* bytes = pattern.bitmask + row * row_bytes;
     require(pattern.cols % 8 == 0 || bytes[row_bytes - 1] >> pattern.cols % 8 == 0, "row ", row,
             " of the bitmask has a bit set past its ", pattern.cols, " columns");
@@ -97,6 +100,12 @@ void check_room(const Pattern& pattern, const Indices& room, int64_t kept, bool 
           "the room for the derived pattern lacks an array");
 }
 
+/// An empty array may have no address, but only a pattern with sources may have spare slots.
+const int32_t* sources_in(const Indices& room) {
+  static constexpr int32_t kUnread = 0;
+  return room.sources != nullptr ? room.sources : &kUnread;
+}
+
 }  // namespace
 
 void check_sizes(const Pattern& pattern) {
@@ -112,6 +121,9 @@ void check_sizes(const Pattern& pattern) {
           "the blocks are ", pattern.block_rows, " x ", pattern.block_cols,
           ", but each side must be 16, 32, 64 or 128 in the block format, and 1 in the others");
   require(pattern.kept >= 0 && pattern.slots >= 0, "the pattern has a negative count");
+  require(pattern.kept <=
+              std::numeric_limits<int64_t>::max() / (pattern.block_rows * pattern.block_cols),
+          "the pattern has ", pattern.kept, " blocks, which is too many");
   require(!pattern.flipped || pattern.format == Format::kTwoFour, "only 2:4 can be flipped");
   const int64_t slots = pattern.format == Format::kTwoFour
                             ? stored(pattern).rows * two_four_row_slots(stored(pattern).cols)
@@ -147,7 +159,7 @@ int64_t count_kept(const Pattern& pattern) {
   if (!pattern.has_bitmask()) return pattern.kept;
   const Pattern bits = stored(pattern);
   int64_t kept = 0;
-  for (int64_t row = 0; row < bits.rows; ++row) kept += kept_in_row(bits, row);
+  for (int64_t row = 0; row < rows_with_bits(bits); ++row) kept += kept_in_row(bits, row);
   return kept;
 }
 
@@ -194,7 +206,7 @@ bool is_two_four_both_ways(const Pattern& pattern) {
   check_pattern(pattern);
   require(pattern.format == Format::kTwoFour, "only a 2:4 pattern can be 2:4 both ways");
   const Pattern bits = stored(pattern);
-  for (int64_t row = 0; row < bits.rows; row += 4) {
+  for (int64_t row = 0; row < rows_with_bits(bits); row += 4) {
     for (int64_t col = 0; col < bits.cols; col += kWordCols) {
       const auto word = [&](int i) {
         return row + i < bits.rows ? word_at(bits, row + i, col) : 0;
@@ -230,7 +242,7 @@ Pattern to_csr(const Pattern& pattern, const Indices& room) {
           .slots = pattern.slots,
           .row_offsets = room.row_offsets,
           .column_indices = room.column_indices,
-          .sources = with_sources ? room.sources : nullptr};
+          .sources = with_sources ? sources_in(room) : nullptr};
 }
 
 Pattern transpose(const Pattern& pattern, const Indices& room) {
@@ -257,7 +269,7 @@ Pattern transpose(const Pattern& pattern, const Indices& room) {
   std::swap(result.block_rows, result.block_cols);
   result.row_offsets = room.row_offsets;
   result.column_indices = room.column_indices;
-  result.sources = room.sources;
+  result.sources = sources_in(room);
   result.column_major_blocks = pattern.format == Format::kBlock && !pattern.column_major_blocks;
   return result;
 }
