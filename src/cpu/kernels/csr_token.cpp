@@ -8,44 +8,53 @@ namespace {
 
 using sparse::LinearCall;
 
-/// The products of one part's worth of entries. Loads are scarcer than shifts, so 16-bit columns
-/// come in one word.
+/// Two neighbouring columns. Loads are scarcer than shifts, so 16-bit ones come in one word.
+template <class Column>
+THINLY_INLINE std::pair<uint32_t, uint32_t> two_columns(const Column* columns) {
+  if constexpr (sizeof(Column) == 2) {
+    uint32_t word = 0;
+    __builtin_memcpy(&word, columns, sizeof(word));
+    return {word & 0xFFFFU, word >> 16};
+  } else {
+    return {columns[0], columns[1]};
+  }
+}
+
+/// The products of 16 bytes' worth of entries.
 template <class T, class Column>
 THINLY_INLINE Vector<Wide<T>, 16> products(const T* values, const Column* columns,
                                            const Wide<T>* x) {
-  constexpr int kPart = kPartLanes<Wide<T>>;
-  uint64_t word = 0;
-  if constexpr (sizeof(Column) == 2) {
-    __builtin_memcpy(&word, columns, kPart * sizeof(Column));
-    asm("" : "+r"(word));
+  using Part = Vector<Wide<T>, 16>;
+  const auto [a, b] = two_columns(columns);
+  if constexpr (kPartLanes<Wide<T>> == 2) {
+    return Part{values[0], values[1]} * Part{x[a], x[b]};
+  } else {
+    const auto [c, d] = two_columns(columns + 2);
+    float weights[4];
+    for (int k = 0; k < 4; ++k) weights[k] = widen(values[k]);
+    return bit_cast<Part>(weights) * Part{x[a], x[b], x[c], x[d]};
   }
-  Wide<T> weights[kPart];
-  for (int k = 0; k < kPart; ++k) weights[k] = widen(values[k]);
-  Vector<Wide<T>, 16> inputs = {};
-  THINLY_UNROLL
-  for (int k = 0; k < kPart; ++k) {
-    inputs[k] = sizeof(Column) == 2 ? x[word >> (16 * k) & 0xFFFFU] : x[columns[k]];
-  }
-  return bit_cast<Vector<Wide<T>, 16>>(weights) * inputs;
 }
 
 template <class T, class Column>
 Wide<T> row_sum(const T* values, const Column* columns, int64_t count, const Wide<T>* x) {
-  constexpr int kPart = kPartLanes<Wide<T>>;
-  constexpr int kChains = 4;
+  constexpr int64_t kPart = kPartLanes<Wide<T>>;
   constexpr int kAhead = 512;
-  Vector<Wide<T>, 16> sums[kChains] = {};
+  const auto part = [=](int64_t i) { return products(values + i, columns + i, x); };
+  Vector<Wide<T>, 16> even = {};
+  Vector<Wide<T>, 16> odd = {};
   int64_t i = 0;
-  while (i + int64_t{kChains} * kPart <= count) {
+  for (; i + 4 * kPart <= count; i += 4 * kPart) {
     __builtin_prefetch(values + i + kAhead);
     __builtin_prefetch(columns + i + kAhead);
-    THINLY_UNROLL
-    for (int c = 0; c < kChains; ++c, i += kPart) sums[c] += products(values + i, columns + i, x);
+    even += part(i);
+    odd += part(i + kPart);
+    even += part(i + 2 * kPart);
+    odd += part(i + 3 * kPart);
   }
-  for (; i + kPart <= count; i += kPart) sums[0] += products(values + i, columns + i, x);
-  Wide<T> sum = sum_of_lanes<Wide<T>, 16>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  Wide<T> sum = 0;
   for (; i < count; ++i) sum += widen(values[i]) * x[columns[i]];
-  return sum;
+  return sum + sum_of_lanes<Wide<T>, 16>(even + odd);
 }
 
 template <class T, class Column>
