@@ -76,6 +76,7 @@ def test_a_shape_gets_an_answer_and_other_results_stay(bench, device):
 def test_a_merge_replaces_only_the_same_suite_and_machine(bench):
     results.record(FILE, [entry("tile", "A"), entry("tile", "B"), entry("mlp", "A")])
     results.record(Path("other.json"), [entry("tile", "A", dense=3.0)])
+    Path("other.json").write_text(Path("other.json").read_text(), encoding="utf-16")
     assert bench("--merge", "other.json").error == 0
     assert results.read(FILE) == [entry("tile", "B"), entry("tile", "A", 3.0), entry("mlp", "A")]
 
@@ -84,10 +85,11 @@ def test_a_merge_replaces_only_the_same_suite_and_machine(bench):
     ("dense", "seconds", "missed"), [(1.5, 30, []), (1.49, 1, ["layer"]), (2, 31, ["tuning"])]
 )
 def test_each_floor_is_held_or_missed(bench, dense, seconds, missed):
-    results.record(FILE, [entry("csr", "A", dense, seconds)])
+    results.record(FILE, [entry("csr", "[/bold]A", dense, seconds)])
     result = bench("--floors")
     assert re.findall(r"csr +(\w+) .*MISSED", result.output) == missed
     assert f"{2 - len(missed)} floors held, {len(missed)} missed" in result.output
+    assert "[/bold]A" in result.output
     assert "Not run: tile" in result.output
     assert "Not run: csr --data" in result.output
     assert result.error == len(missed)

@@ -13,6 +13,7 @@ import torch
 
 import thinly
 from thinly._machine import processor_name
+from thinly._text import read_settings
 from thinly.bench.cases import Amount, Case
 from thinly.ops._two_four_native import plans
 
@@ -92,7 +93,7 @@ def _versions(device: torch.device) -> dict[str, str]:
 
 def read(path: Path) -> list[Entry]:
     try:
-        suites = json.loads(path.read_text(encoding="utf-8"))["suites"]
+        suites = json.loads(read_settings(path))["suites"]
         return [_parsed(name, run) for name, runs in suites.items() for run in runs.values()]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None

@@ -1,9 +1,8 @@
-"""Results as tables for a terminal."""
+"""Results as tables, for a console that reads no markup."""
 
 from collections.abc import Iterable
 
 from rich.table import Table
-from rich.text import Text
 
 from thinly.bench.cases import SUBJECT, Amount, Case
 from thinly.bench.results import Entry
@@ -23,7 +22,7 @@ def of_run(summary: str, entry: Entry) -> Table:
     for figure in entry.figures:
         times, note = (figure.microseconds, figure.note) if isinstance(figure, Case) else ({}, "")
         cells = [f"{times[name]:,.1f}" if name in times else "" for name in variants]
-        table.add_row(*map(Text, [figure.name, *cells, *_judged(figure), note]))
+        table.add_row(figure.name, *cells, *_judged(figure), note)
     return table
 
 
@@ -34,12 +33,12 @@ def of_floors(machine: str, entries: Iterable[Entry]) -> Table:
     for entry in entries:
         for figure in entry.figures:
             if figure.held is not None:
-                table.add_row(*map(Text, [entry.suite, figure.name, *_judged(figure)]))
+                table.add_row(entry.suite, figure.name, *_judged(figure))
     return table
 
 
 def _titled(title: str) -> Table:
-    return Table(title=Text(title), title_justify="left", box=None, pad_edge=False)
+    return Table(title=title, title_justify="left", box=None, pad_edge=False)
 
 
 def _judged(figure: Case | Amount) -> list[str]:

@@ -1,0 +1,68 @@
+"""Figures as Markdown. A loss is always in bold."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from thinly.bench.cases import SUBJECT, Amount, Case
+from thinly.bench.results import Entry
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *entries: Entry) -> str:
+    """With the source of the entries below it."""
+    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
+    lines.insert(1, "|---" * len(headings) + "|")
+    return "\n".join(lines) + (f"\n\n{source(*entries)}" if entries else "")
+
+
+def source(*entries: Entry) -> str:
+    """The commands, each with the machines and versions that it ran on."""
+    places: dict[str, list[str]] = {}
+    for entry in entries:
+        versions = ", ".join(f"{name} {version}" for name, version in entry.versions.items())
+        places.setdefault(entry.command, []).append(f"{entry.machine} ({versions})")
+    commands: dict[str, list[str]] = {}
+    for command, where in places.items():
+        commands.setdefault("; ".join(where), []).append(f"`{command}`")
+    return paragraph(" ".join(f"From {', '.join(c)} on {where}." for where, c in commands.items()))
+
+
+def ratio(value: float) -> str:
+    return f"**{value:.2f}x**" if round(value, 2) < 1 else f"{value:.2f}x"
+
+
+def over(case: Case, peer: str | None = None) -> str:
+    """Over the baseline by default, and then with the floor if it is missed."""
+    if peer not in (None, case.baseline):
+        return ratio(case.over(peer)) if peer in case.microseconds else ""
+    if case.held is False:
+        return f"**{case.speedup:.2f}x, under its floor of {case.floor:.2f}x**"
+    return ratio(case.speedup)
+
+
+def span(values: Iterable[float]) -> str:
+    low, *_, high = sorted([*values] * 2)
+    return ratio(low) if ratio(low) == ratio(high) else f"{ratio(low)} to {ratio(high)}"
+
+
+def taken(case: Case, variant: str = SUBJECT) -> str:
+    time = case.microseconds[variant]
+    return f"{time / 1e3:.2f} ms" if time >= 1e3 else f"{time:.0f} µs"
+
+
+def limited(amount: Amount) -> str:
+    if amount.held is False:
+        return f"**{amount.outcome}, over its limit of {amount.limit:g}{amount.unit}**"
+    return amount.outcome
+
+
+def sentence_case(name: str) -> str:
+    return name if name.startswith(("fp", "bf")) else name[0].upper() + name[1:]
+
+
+def cases_table(cases: Iterable[Case], *entries: Entry) -> str:
+    rows = [[sentence_case(c.name), taken(c, "dense"), taken(c), over(c, "dense")] for c in cases]
+    return table(["Case", "Dense", "thinly", "Over dense"], rows, *entries)

@@ -1,0 +1,46 @@
+"""Finding figures in the results."""
+
+from thinly.bench.cases import Amount, Case
+from thinly.bench.results import Entry
+
+
+class NotRun(Exception):
+    """A suite or a case that a figure needs is not in the results."""
+
+
+class Runs:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+
+    def every(self, suite: str) -> list[Entry]:
+        """On each machine, with the newest last. Settings may follow a suite's name."""
+        found = [entry for entry in self.entries if entry.suite.partition(",")[0] == suite]
+        if not found:
+            raise NotRun(f"run of `{suite}`")
+        return found
+
+    def __getitem__(self, suite: str) -> Entry:
+        return self.every(suite)[-1]
+
+    def __contains__(self, suite: str) -> bool:
+        return any(entry.suite == suite for entry in self.entries)
+
+    def shown(self) -> list[Entry]:
+        """What the docs show: every processor, and for each suite the latest card."""
+        latest = {entry.suite: entry for entry in self.entries}
+        return [e for e in self.entries if e.machine.threads or latest[e.suite] is e]
+
+
+def case(entry: Entry, name: str) -> Case:
+    for found in entry.cases:
+        if found.name == name:
+            return found
+    raise NotRun(f"case `{name}` in `{entry.suite}` on {entry.machine}")
+
+
+def amounts(entry: Entry) -> dict[str, Amount]:
+    return {amount.name: amount for amount in entry.amounts}
+
+
+def starting(entry: Entry, prefix: str) -> list[Case]:
+    return [found for found in entry.cases if found.name.startswith(prefix)]

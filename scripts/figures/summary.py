@@ -1,0 +1,68 @@
+"""The README's headline figures, and the state of the floors."""
+
+from markup import over, paragraph, span, table
+from quality import to_equal_loss
+from runs import Runs, amounts, case
+
+# The words, the suite and the case. The last three are where thinly is weakest.
+_HEADLINES = [
+    ("A ViT-L MLP, forward and backward, plain 2:4", "mlp", "ViT-L, bf16"),
+    ("A Llama-8B MLP, fused, with MVUE and FP8", "recipes", "Llama-8B, fused, MVUE, FP8"),
+    (
+        "A DINOv2-L training step from a CUDA graph, its MLPs likewise",
+        "step",
+        "DINOv2-L, CUDA graph, MLPs fused with MVUE and FP8",
+    ),
+    ("Decoding with a Llama-8B-shaped model in 2:4", "decode", "Llama-8B, 2:4, batch 1"),
+    ("Blocks of 128 at 90%, forward and backward", "block", "blocks of 128, 90%, both ways"),
+    ("Unstructured 90%, 1 token", "few-tokens", "90%, 14336 x 4096, tokens 1"),
+    ("Unstructured 90%, 32 tokens", "few-tokens", "90%, 14336 x 4096, tokens 32"),
+    ("Fixed 2:4, 64 tokens", "weak-spots", "fixed 2:4, 4096 x 4096, forward, 64 tokens"),
+    (
+        "A small 2:4 layer, trained eagerly",
+        "weak-spots",
+        "SemiSparseLinear, 256 x 256, both ways, 256 tokens, eager",
+    ),
+]
+_BEST_RECIPE = "all layers, MVUE, FP8"
+
+
+def headline(runs: Runs) -> str:
+    gpt, encoders = runs["time-to-loss"], runs.every("encoder")
+    model = f"a GPT of {gpt.suite.partition(', ')[2]}"
+    rows = [
+        [f"Training {model} to equal loss, with MVUE and FP8", to_equal_loss(gpt)[_BEST_RECIPE]]
+    ]
+    cards = {gpt.machine.name}
+    for words, suite, name in _HEADLINES:
+        if suite in runs:
+            rows.append([words, over(case(runs[suite], name))])
+            cards.add(runs[suite].machine.name)
+    processors = " and ".join(entry.machine.name for entry in encoders)
+    speeds = span(entry.cases[0].speedup for entry in encoders)
+    rows.append(["DistilBERT at 90%, inference in fp32 on two CPU cores", speeds])
+    scores = amounts(runs["perplexity"])
+    dense, pruned = (scores[f"{row}: packed"].value for row in ("dense", "sparsegpt-50"))
+    note = paragraph(
+        f"On an {' or '.join(sorted(cards))} beside 16-bit dense, with all packing counted; the "
+        f"CPU row on {processors}. Losses are in bold. Pruning costs quality: SparseGPT at 50% "
+        f"takes GPT-2's perplexity from {dense:.1f} to {pruned:.1f}."
+    )
+    return f"{table(['Case', 'Speed over dense'], rows)}\n\n{note}"
+
+
+def floors(runs: Runs) -> str:
+    judged = [(e, f) for e in runs.shown() for f in e.figures if f.held is not None]
+    missed = [
+        [str(e.machine), e.suite, f.name, f"**{f.outcome}**", f.requirement]
+        for e, f in judged
+        if not f.held
+    ]
+    text = f"On this page's machines, {len(judged) - len(missed)} of {len(judged)} floors hold."
+    if not missed:
+        return text
+    headings = ["Machine", "Suite", "Case", "Result", "Floor"]
+    return f"{text} These are missed:\n\n{table(headings, missed)}"
+
+
+FIGURES = [headline, floors]
