@@ -35,7 +35,7 @@ class Calls(TorchDispatchMode):
     def products_and_sums(self):
         """How many matrix products, and how many sums over tokens, a backward pass has made."""
         products = sum(name in _PRODUCTS for name in self.names)
-        sums = sum(name in ("sum", "recipe_column_sums") for name in self.names)
+        sums = sum(name in ("sum", "column_sums") for name in self.names)
         for name, result in zip(self.names, self.results, strict=True):
             if name == "semi_sparse_backward":
                 products += (result[0] is not None) + (result[1] is not None)

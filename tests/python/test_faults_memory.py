@@ -34,10 +34,11 @@ def test_nothing_keeps_the_dense_weight_alive_after_prune(device, kind, start):
         lambda model: thinly.sparsify(model, fuse=True),
         lambda model: thinly.prune(model, thinly.Magnitude(0.99)),
         lambda model: thinly.prune(model, thinly.Magnitude(0.8)),
+        lambda model: thinly.prune(model, thinly.NM(2, 4)),
         lambda model: thinly.prune(model, thinly.Transposable()),
         lambda model: thinly.prune(model, thinly.Blocks(0.5, 16)),
     ],
-    ids=["sparsify", "csr", "bitmask", "tiles", "block"],
+    ids=["sparsify", "csr", "bitmask", "2:4", "tiles", "block"],
 )
 def test_converting_needs_room_for_about_one_more_layer(device, conversion):
     layers, side = 16, 512
