@@ -47,7 +47,9 @@ def test_training_through_new_masks_follows_a_masked_twin(device, kind, optimize
 
         before, old, mask = layer.values, mask, new.to(device)
         average = layer.values.detach() * 2
+        gradient = spread(layer.values.grad, old, layer)
         carry = layer.update_mask(new, ours)
+        assert torch.equal(spread(layer.values.grad, mask, layer), gradient * mask)
         assert (layer.values is before) == (layer.values.shape == average.shape)
         assert torch.equal(carry(average), layer.values * 2)
         assert torch.equal(layer.mask(), mask)
