@@ -61,7 +61,8 @@ build() {
   clone source
   rm -rf dist unpacked
   tools/bin/python -m build --sdist --no-isolation --skip-dependency-check --outdir dist source
-  tools/bin/pip wheel --no-deps --wheel-dir dist dist/*.tar.gz
+  # pip would otherwise hand back the wheel of an earlier sdist of the same name.
+  tools/bin/pip wheel --no-cache-dir --no-deps --wheel-dir dist dist/*.tar.gz
   tools/bin/twine check --strict dist/*
   mkdir unpacked
   tar -xf dist/*.tar.gz -C unpacked --strip-components=1
@@ -87,7 +88,7 @@ oldest() {
 too_old() {
   environment too_old
   too_old/bin/pip install --quiet 'torch==2.9.*' scikit-build-core
-  refused too_old/bin/pip install --no-build-isolation --no-deps dist/*.tar.gz
+  refused too_old/bin/pip install --no-cache-dir --no-build-isolation --no-deps dist/*.tar.gz
   too_old/bin/pip install --quiet --no-deps dist/*.whl
   refused too_old/bin/python -c 'import thinly'
   refused too_old/bin/thinly demo
