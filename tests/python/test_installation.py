@@ -10,6 +10,7 @@ import torch
 
 import _thinly_command
 import thinly
+from thinly.cli import options
 
 ENTRIES = [
     "from thinly import SparseLinear",
@@ -61,3 +62,25 @@ def test_a_missing_library(unbuilt, monkeypatch):
 def test_a_library_that_cannot_be_loaded(unbuilt, monkeypatch):
     (unbuilt / "libthinly_torch.so").write_bytes(b"Not a library. " * 10)
     check_every_entry(monkeypatch, r"cannot be loaded .*invalid ELF header.*--force-reinstall")
+
+
+@pytest.fixture
+def gpu_without_kernels(monkeypatch):
+    """Stands in for a CPU-only build beside a GPU. scripts/check_cpu_only.py tries a real one."""
+
+    def refuse(*_):
+        raise ValueError("this build has no CUDA kernels")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(options, "plans", refuse)
+
+
+def test_a_command_takes_the_cpu_and_says_why(gpu_without_kernels):
+    with pytest.warns(UserWarning, match="on the CPU, because this build has no CUDA kernels"):
+        assert options.chosen_device(None).type == "cpu"
+
+
+@pytest.mark.parametrize("line", ["demo", "bench --shape 8,8,8"])
+def test_a_command_asked_for_the_gpu_refuses(gpu_without_kernels, command, line):
+    end = command(*line.split(), "--device", "cuda")
+    assert end.error == "thinly: this build has no CUDA kernels"
