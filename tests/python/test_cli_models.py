@@ -139,6 +139,12 @@ def test_a_pruned_model_that_transformers_saved_is_not_scored_with_random_weight
     assert "thinly.save_pretrained" in run("eval gpt2 --data text.txt").error
 
 
+def test_a_folder_with_two_models_says_which_is_used(run):
+    run("prune gpt2 --sparsity 0.5 --out out")
+    shutil.copy("gpt2/model.safetensors", "out")
+    assert "the packed ones are used" in run("eval out --data text.txt").notes
+
+
 def test_inspect_reads_a_single_file(run):
     model = torch.nn.Sequential(torch.nn.Linear(32, 64))
     thinly.prune(model, thinly.Blocks(0.25, 16))

@@ -90,6 +90,16 @@ def too_many_tokens_for_a_fixed_pattern():
     return small_layer()(repeated(MOST + 1, 4))
 
 
+@case(f"ValueError.*{MOST}")
+def too_many_tokens_for_two_four():
+    return thinly.SemiSparseLinear(4, 4)(repeated(MOST + 1, 4))
+
+
+@case(f"ValueError.*{MOST}")
+def too_many_rows_to_tile():
+    return ops.tile(repeated(MOST + 1, 4))
+
+
 @case(f"ValueError.*each side must be 0 to {MOST}")
 def a_file_past_the_limit():
     return describe(claiming(4, MOST + 1))

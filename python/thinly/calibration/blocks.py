@@ -75,10 +75,10 @@ class Blocks:
 
         traces = [self._trace(run) for run in progress(runs, "Reading the calibration data")]
         first = traces[0]
-        self.layers: dict[nn.Module, list[nn.Module]] = {}
-        for block in dict.fromkeys(block for trace in traces for block in trace.calls):
-            if held := [layer for layer, holder in self._holders.items() if holder is block]:
-                self.layers[block] = held
+        held: dict[nn.Module, list[nn.Module]] = {}
+        for layer, holder in self._holders.items():
+            held.setdefault(holder, []).append(layer)
+        self.layers = {b: held[b] for trace in traces for b in trace.calls if b in held}
         once_each = len(set(first.calls)) == len(first.calls)
         self._in_order = once_each and all(t.tidy and t.calls == first.calls for t in traces)
         self._replays = self._in_order and self._rehearse(first.digests)

@@ -69,8 +69,8 @@ def from_pretrained(folder: PathLike, *, device: DeviceLike = None) -> Any:
     settings = _read_settings(checkpoint, _CONFIG)
     names = settings.get("architectures")
     name = names[0] if isinstance(names, list) and names else None
-    cls: Any = getattr(transformers, name, None) if isinstance(name, str) else None
-    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+    cls = model_class_named(name)
+    if cls is None:
         raise ValueError(f"{who}: transformers has no model class {name!r}; {_BY_HAND}")
 
     misfit = f"{_CONFIG} does not describe a {cls.__name__}"
@@ -85,6 +85,13 @@ def from_pretrained(folder: PathLike, *, device: DeviceLike = None) -> Any:
             model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.name_or_path = model.config.name_or_path = str(checkpoint.path)
     return model.eval()
+
+
+def model_class_named(name: object) -> Any:
+    """One of transformers' own, or else None."""
+    transformers = _transformers("from_pretrained")
+    cls = getattr(transformers, str(name), None)
+    return cls if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel) else None
 
 
 def _transformers(who: str) -> Any:

@@ -1,12 +1,9 @@
 """The MODEL argument: a folder or a Hugging Face name, saved by transformers or by thinly."""
 
 import contextlib
-import re
 import shutil
 import sys
-import tempfile
 import warnings
-import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +13,12 @@ import torch
 from torch import Tensor
 
 from thinly import checkpoint, language
-from thinly._paths import expanded, is_utf8
-from thinly._text import MOST_JSON_BYTES, read_settings
+from thinly._paths import expanded
 from thinly.checkpoint._manifest import INDEX
+from thinly.checkpoint.pretrained import model_class_named
+from thinly.cli.recoding import folder_in_utf8
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_JSON = re.compile(r"(\w*config|tokenizer|vocab|\w*tokens\w*|.*\.index)\.json")
 
 
 class Source:
@@ -49,6 +46,12 @@ class Source:
 
                     self.folder = Path(snapshot_download(name))
         self.is_sparse = self.folder is not None and checkpoint.is_checkpoint(self.folder)
+        if (
+            self.folder is not None
+            and self.is_sparse
+            and any(self.folder.glob("model*.safetensors"))
+        ):
+            warnings.warn(f"{name} holds dense weights too; the packed ones are used", stacklevel=1)
 
     @cached_property
     def config(self) -> Any:
@@ -64,8 +67,8 @@ class Source:
             classes = self._hf.MODEL_FOR_CAUSAL_LM_MAPPING if causal else self._hf.MODEL_MAPPING
             with self._explained(f"{self.name} does not name its model class"):
                 return classes[type(config)]
-        found = getattr(self._hf, str(config.architectures[0]), None)
-        if not (isinstance(found, type) and issubclass(found, self._hf.PreTrainedModel)):
+        found = model_class_named(config.architectures[0])
+        if found is None:
             raise ValueError(
                 f"{self.name} is a {config.architectures[0]}, which transformers lacks"
             )
@@ -134,23 +137,7 @@ class Source:
 
     @cached_property
     def _place(self) -> str:
-        """Where transformers reads the model. It takes only UTF-8, in paths and in settings."""
-        if self.folder is None:
-            return self.name
-        entries = list(self.folder.absolute().iterdir())
-        settings = [entry for entry in entries if _JSON.fullmatch(entry.name) and entry.is_file()]
-        recoded = {entry for entry in settings if not _is_plain_utf8(entry)}
-        if is_utf8(self.folder) and not recoded:
-            return str(self.folder)
-        stand_in = tempfile.mkdtemp()
-        weakref.finalize(self, shutil.rmtree, stand_in, ignore_errors=True)
-        for entry in entries:
-            place = Path(stand_in, entry.name)
-            if entry in recoded:
-                place.write_text(read_settings(entry), encoding="utf-8")
-            else:
-                place.symlink_to(entry)
-        return stand_in
+        return self.name if self.folder is None else str(folder_in_utf8(self.folder, self))
 
     def _file(self, name: str) -> str | None:
         try:
@@ -166,16 +153,6 @@ class Source:
         except Exception as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ValueError(f"{what}: {cause}") from error
-
-
-def _is_plain_utf8(file: Path) -> bool:
-    """Of JSON, which holds no zero byte and starts with no mark."""
-    with file.open("rb") as opened:
-        data = opened.read(MOST_JSON_BYTES)
-    try:
-        return b"\0" not in data and not data.decode().startswith("\ufeff")
-    except UnicodeDecodeError:
-        return False
 
 
 def _transformers() -> Any:
