@@ -59,13 +59,20 @@ class Blocks:
 
     Args:
         runs: For each calibration input, a function that runs the model on it.
+        scope: The blocks stay intercepted until it closes, so that no run pays for all of them.
 
     Attributes:
         layers: Those of each block that ever runs, in the order in which the blocks start.
     """
 
+    _intercept: Interceptor
+
     def __init__(
-        self, model: nn.Module, layers: Sequence[nn.Module], runs: Sequence[Callable[[], None]]
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        runs: Sequence[Callable[[], None]],
+        scope: contextlib.ExitStack,
     ) -> None:
         self._runs, self._stacks = runs, stacks_of(model)
         holders = {module: block for block in self._stacks for module in block.modules()}
@@ -81,6 +88,8 @@ class Blocks:
         self.layers = {b: held[b] for trace in traces for b in trace.calls if b in held}
         once_each = len(set(first.calls)) == len(first.calls)
         self._in_order = once_each and all(t.tidy and t.calls == first.calls for t in traces)
+        if self._in_order:
+            scope.enter_context(_intercepted(self._blocks, lambda *call: self._intercept(*call)))
         self._replays = self._in_order and self._rehearse(first.digests)
 
     def run(self, block: nn.Module) -> None:
@@ -106,13 +115,19 @@ class Blocks:
                     outputs[earlier] = tree_map_only(Tensor, _placeholder, outputs[earlier])
                 outputs[block] = output
             # A copy, because the model may change it in place.
-            return tree_map_only(Tensor, torch.clone, outputs[block])
+            stored = outputs[block]
+            if isinstance(stored, Tensor):
+                return stored.clone()
+            return tree_map_only(Tensor, torch.clone, stored)
 
+        self._intercept = intercept
         try:
-            with _intercepted(self._blocks, intercept):
-                run()
+            run()
         except _Reached as reached:
             return reached.args[0]
+        finally:
+            # It holds the outputs, which a rehearsal must let go of.
+            del self._intercept
 
     def _trace(self, run: Callable[[], None]) -> "_Trace":
         trace = _Trace()

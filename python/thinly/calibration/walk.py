@@ -33,7 +33,7 @@ def calibrate(
     with _evaluating(model), contextlib.ExitStack() as stack:
         for layer in layers.values():
             stack.enter_context(replaced_forward(layer, functools.partial(walk.forward, layer)))
-        blocks = Blocks(model, list(layers.values()), runs)
+        blocks = Blocks(model, list(layers.values()), runs, stack)
         for block in progress(blocks.layers, f"Pruning blocks by {type(method).__name__}"):
             walk.statistics = dict.fromkeys(blocks.layers[block])
             blocks.run(block)
