@@ -103,6 +103,8 @@ def test_memory_is_flat_over_a_thousand_steps(device, kind):
             subject.layer(x).backward(grad)
             subject.layer.zero_grad()
         gc.collect()
+        # Python's cache of attributes holds on to as many as 4,096 names that torch has made.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return bytes_in_use(device), sys.getallocatedblocks()
 
     before, after = in_use_after(50), in_use_after(1000)
