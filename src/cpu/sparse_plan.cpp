@@ -29,11 +29,13 @@ bool sparse_is_faster(const Target& target, const Pattern& pattern, const Proble
   const bool forward = problem.product == Product::kLinear;
   if (problem.tokens <= kTokensToRepayExpansion && (blocks || forward)) return true;
 
-  const bool fast_dense = target.backend == Backend::kAvx512 && problem.dtype == DType::kBFloat16;
+  const bool wide = target.backend == Backend::kAvx512;
+  const bool fast_dense = wide && problem.dtype == DType::kBFloat16;
   const double cost = density_of(pattern) * (fast_dense ? 3 : 1);
-  if (blocks) return cost <= 0.85;
-  if (forward) return pattern.format == Format::kTwoFour ? !fast_dense : cost <= 0.55;
-  return cost <= (problem.product == Product::kTransposed ? 0.51 : 0.3);
+  if (blocks) return cost <= 0.8;
+  if (forward && pattern.format == Format::kTwoFour) return !fast_dense;
+  // An entry needs a load for each multiply-add, and caches keep up less well with wide vectors.
+  return cost <= (wide ? 0.32 : 0.45) + (forward ? 0.06 : 0);
 }
 
 }  // namespace

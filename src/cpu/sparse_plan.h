@@ -11,6 +11,9 @@ inline constexpr int kFewTokens = 8;
 /// The sampled product on blocks holds its operands in strips of this many features.
 inline constexpr int kStripFeatures = sparse::kSmallestBlockSide;
 
+/// It takes this many panels' worth of tokens at a time, to repay storing its sums.
+inline constexpr int kStripPanels = 4;
+
 /// The fixed 2:4 product applies each record that it lays out to this many panels.
 inline constexpr int kRecordPanels = 4;
 
@@ -51,7 +54,10 @@ struct Room {
     const int64_t operands = matrix_bytes(dtype, tokens, sides);
     const Rounds rounds =
         Rounds::of(backend, dtype, tokens, first + second, copies ? operands / 2 : operands,
-                   records ? kRecordPanels : 2, !blocks);
+                   records             ? kRecordPanels
+                   : blocks && sampled ? kStripPanels
+                                       : 2,
+                   !blocks);
     Room room = {rounds, pattern.kept, 0, rounds.bytes(first), rounds.bytes(second)};
     if (!copies) return room;
 

@@ -27,9 +27,11 @@ const W* wide_block(const LinearCall& call, const BlockPlace& place, float* room
 }
 
 /// Adds the first `rows` by `cols` of a block. Spare columns may hold anything, so none is read.
+/// Meanwhile the next block is fetched, whose rows have `row_bytes`.
 template <class W, int kVectors>
 void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t cols,
-               const Line<W, kVectors>* x, Line<W, kVectors>* sums) {
+               const Line<W, kVectors>* x, Line<W, kVectors>* sums, const char* next,
+               int64_t row_bytes) {
   constexpr int kRows = smaller(kSumVectors / kVectors, 8);
   for (int64_t top = 0; top < rows; top += kRows) {
     Vector<W> held[kRows][kVectors];
@@ -37,13 +39,18 @@ void add_block(const W* values, const BlockPlace& place, int64_t rows, int64_t c
     for (int i = 0; i < kRows * kVectors; ++i) {
       held[i / kVectors][i % kVectors] = sums[top + i / kVectors].vectors[i % kVectors];
     }
+    for (int64_t i = 0; i < kRows * row_bytes; i += 64)
+      __builtin_prefetch(next + top * row_bytes + i, 0, 2);
     const W* column = values + top * place.row_stride;
     for (int64_t col = 0; col < cols; ++col, column += place.col_stride) {
+      Vector<W> line[kVectors];
+      THINLY_UNROLL
+      for (int v = 0; v < kVectors; ++v) line[v] = in_register(x[col].vectors[v]);
       THINLY_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const W value = column[r * place.row_stride];
         THINLY_UNROLL
-        for (int v = 0; v < kVectors; ++v) held[r][v] += x[col].vectors[v] * value;
+        for (int v = 0; v < kVectors; ++v) held[r][v] += line[v] * value;
       }
     }
     THINLY_UNROLL
@@ -57,6 +64,8 @@ template <class W, int kVectors>
 void multiply(const Context& context, const LinearCall& call, const Room& room) {
   using L = Line<W, kVectors>;
   const Pattern& pattern = call.pattern;
+  const char* values = static_cast<const char*>(call.values.data);
+  const int64_t value_bytes = size_of(call.values.dtype);
   const Shares shares = {pattern.row_offsets, 0, index_rows(pattern), 1, 1};
   multiply_rounds<W, kVectors>(
       context, call, room, shares,
@@ -70,8 +79,10 @@ void multiply(const Context& context, const LinearCall& call, const Room& room) 
           for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
             const int64_t left = pattern.column_indices[i] * pattern.block_cols;
             const BlockPlace place = BlockPlace::of(pattern, i);
+            const int64_t next = BlockPlace::of(pattern, smaller(i + 1, pattern.kept - 1)).start;
             add_block(wide_block<W>(call, place, widened), place, rows,
-                      smaller(pattern.cols - left, pattern.block_cols), x + left, sums);
+                      smaller(pattern.cols - left, pattern.block_cols), x + left, sums,
+                      values + next * value_bytes, pattern.block_cols * value_bytes);
           }
           Panels<W, kVectors>::store(sums, rows, y, token, top);
         }

@@ -23,11 +23,6 @@ THINLY_INLINE Vector<Wide<T>> weights_at(const T* from, uint64_t word, int bit) 
   }
 }
 
-int64_t first_slot(const sparse::Pattern& pattern, int64_t row) {
-  return pattern.format == Format::kBitmask ? pattern.row_offsets[row]
-                                            : row * sparse::two_four_row_slots(pattern.cols);
-}
-
 template <class T>
 void finish(const LinearCall& call, int64_t token, int64_t row, Wide<T> sum) {
   at<T>(call.y, token, row) = convert<T>(sum + bias_at<Wide<T>>(call.bias, row));

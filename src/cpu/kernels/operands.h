@@ -77,6 +77,13 @@ THINLY_INLINE int64_t first_row(int64_t low, int64_t high, const Reached& reache
   return low;
 }
 
+/// Where a row of a pattern with a bitmask starts among the values.
+THINLY_INLINE int64_t first_slot(const sparse::Pattern& pattern, int64_t row) {
+  return pattern.format == sparse::Format::kBitmask
+             ? pattern.row_offsets[row]
+             : row * sparse::two_four_row_slots(pattern.cols);
+}
+
 /// The row that holds an entry or a block, or the number of rows if none does.
 THINLY_INLINE int64_t row_of(const sparse::Pattern& pattern, int64_t entry) {
   return first_row(0, index_rows(pattern),

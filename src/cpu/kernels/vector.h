@@ -24,6 +24,15 @@ using Vector = typename VectorOf<T, kBytes>::Type;
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
+/// GCC would otherwise load a vector anew for each multiply-add that uses it.
+template <class V>
+THINLY_INLINE V in_register(V vector) {
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 /// Shuffles are cheapest within a vector's parts of 16 bytes.
 template <class T>
 inline constexpr int kPartLanes = 16 / sizeof(T);
