@@ -15,7 +15,7 @@ from torch import Tensor
 from thinly._checks import check_matrix
 from thinly.ops import _bitmask
 from thinly.ops import _two_four_native as native
-from thinly.ops._pattern import ceil_div, spread_blocks
+from thinly.ops._pattern import ceil_div, count_true, spread_blocks
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -183,9 +183,9 @@ def keep_count(ranks: Tensor, count: int) -> Tensor:
     low, high = -1, torch.iinfo(ranks.dtype).max
     while low < high:
         middle = (low + high + 1) // 2
-        enough = (ranks >= middle).count_nonzero() >= count
+        enough = count_true(ranks >= middle) >= count
         low, high = (middle, high) if enough else (low, middle - 1)
     mask = ranks > low
     ties = (ranks == low).flatten().nonzero().flatten()
-    mask.view(-1)[ties[: count - int(mask.count_nonzero())]] = True
+    mask.view(-1)[ties[: count - count_true(mask)]] = True
     return mask

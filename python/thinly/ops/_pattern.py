@@ -26,6 +26,11 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
+def count_true(mask: Tensor) -> int:
+    """In parts, because a GPU widens all that it counts to 64 bits."""
+    return int(torch.stack([part.count_nonzero() for part in mask.flatten().chunk(8)]).sum())
+
+
 class Pattern:
     """Not a NamedTuple, whose properties the compiler of torch 2.10 cannot follow.
 
@@ -187,7 +192,7 @@ def from_mask(who: str, mask: Tensor, format: str | None = None) -> Pattern:
     """With no `format`: blocks, then 2:4, if the mask fills most slots, and else unstructured."""
     if format is not None:
         check_choice(who, "format", format, FORMAT_NAMES[1:])
-    kept = int(mask.count_nonzero())
+    kept = count_true(mask)
     if format in (None, "block"):
         pattern = _best_blocks(mask, kept, required=format is not None)
         if pattern is not None:

@@ -1,12 +1,13 @@
 """The library's steps for recipes, and the shapes of their results."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from thinly._library import DTYPES, device_index, operator
+from thinly._library import DTYPES, backend_caches, device_index, operator
 from thinly.ops import _two_four_native as native
 
 # In the order of the core's enum.
@@ -28,10 +29,15 @@ Part = Tensor | None
 _MAXIMA = 256
 
 
+# Cached, because each string that an operator returns leaks in torch 2.10.
+@functools.lru_cache(1024)
 def _obstacles(*problem: int) -> tuple[str, str]:
     # A tracer would intercept the call, and can record no strings.
     with torch._C._DisableTorchDispatch():
         return _query(*problem)
+
+
+backend_caches.append(_obstacles)
 
 
 def fp8_obstacle(device: torch.device, dtype: torch.dtype) -> str:
