@@ -1,4 +1,4 @@
-"""The 2:4 product, on every back end and with every setting."""
+"""The 2:4 product on the problems that random cases miss: huge, poisoned or repeated."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What holds for every recipe, fused or not, and for the layer with a sparse input."""
+"""Recipes under compilers and transforms, and the layer with a sparse input."""
 
 import copy
 
@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import thinly
+from layer_kinds import Subject, every_kind, kinds
 from reference import Gated, assert_same, mlp, tile_mask
 from thinly import Recipe, SemiSparseActivationLinear
 from training import results
-
-BOTH = Recipe(weight_grad="mvue", fp8=True)
 
 
 def converted(model, recipe, fuse):
@@ -19,21 +18,8 @@ def converted(model, recipe, fuse):
     return model
 
 
-MODELS = {
-    "mvue": lambda: converted(mlp(16, 40, 8), Recipe(weight_grad="mvue"), False),
-    "fp8": lambda: converted(mlp(16, 40, 8), Recipe(fp8=True), False),
-    "fused": lambda: converted(mlp(16, 40, 8), None, True),
-    "fused-both": lambda: converted(mlp(16, 40, 8), BOTH, True),
-    "gated": lambda: converted(Gated(16, 40, 8), None, True),
-    "gated-both": lambda: converted(Gated(16, 40, 8), BOTH, True),
-    "input": lambda: mlp(16, 40, 24).append(SemiSparseActivationLinear(24, 8)),
-    "input-fp8": lambda: mlp(16, 40, 24).append(SemiSparseActivationLinear(24, 8, recipe=BOTH)),
-}
-
-
-@pytest.fixture(params=MODELS.values(), ids=MODELS)
-def model(request, device):
-    return request.param().to(device, torch.bfloat16)
+def is_plain(recipe):
+    return recipe.weight_grad == "dense" and not recipe.fp8
 
 
 def inputs(model, *lead):
@@ -68,24 +54,29 @@ def test_inductor_and_export_keep_a_fused_recipe(device):
 
 
 def test_a_program_exported_without_gradients_refuses_to_train():
-    model, x = MODELS["mvue"](), torch.randn(7, 16)
+    model, x = converted(mlp(), Recipe(weight_grad="mvue"), False), torch.randn(7, 16)
     with torch.no_grad():
         exported = torch.export.export(model, (x,)).module()
     with pytest.raises(RuntimeError, match="exported under no_grad"):
         exported(x).sum().backward()
 
 
-def test_a_second_derivative_raises(model):
-    x = inputs(model, 4).requires_grad_()
+@kinds(
+    lambda kind: kind.recipe and (kind.mlp or kind.masks == "input" or not is_plain(kind.recipe))
+)
+def test_a_second_derivative_raises(device, kind):
+    subject = Subject(kind, device)
+    x = subject.operands()[0].requires_grad_()
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        torch.autograd.grad(subject.model(x).sum(), x, create_graph=True)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_transform_is_right_or_raises(name):
-    model, x = MODELS[name]().double(), torch.randn(6, 16, dtype=torch.float64)
+@every_kind
+def test_a_transform_is_right_or_raises(kind):
+    subject = Subject(kind, dtype=torch.float64)
+    model, x = subject.model, subject.operands()[0]
     gradient = torch.func.grad(lambda x: model(x).square().sum() / 2)
-    if name in ("fused", "gated", "input"):
+    if kind.pattern or is_plain(kind.recipe):
         torch.testing.assert_close(gradient(x), results(model, x)[1])
     else:
         with pytest.raises(ValueError, match="use the default recipe"):

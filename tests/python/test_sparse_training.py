@@ -1,4 +1,4 @@
-"""SparseLinear in training, under compilers, and saved, copied and moved."""
+"""SparseLinear through new masks, under compilers, and loaded with another pattern."""
 
 import gc
 import io
