@@ -24,7 +24,9 @@ def through_fp8(x, largest=None):
         return x.double()
     largest = (x.abs().max() if largest is None else largest).float().clamp_min(1e-30)
     scaled = (x.float() * (torch.full_like(largest, 448) / largest)).double()
-    spacing = 2.0 ** (torch.frexp(scaled).exponent.clamp_min(-5).double() - 4)
+    # A power of two from its bits: a GPU's `pow` is not exact, which would decide ties.
+    exponent = torch.frexp(scaled).exponent.clamp_min(-5).long() - 4
+    spacing = ((exponent + 1023) << 52).view(torch.float64)
     return (scaled / spacing).round() * spacing * largest.double() / 448
 
 

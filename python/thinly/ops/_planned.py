@@ -131,7 +131,8 @@ def linear(
     if x.shape[-1] != depth:
         raise ValueError(f"the dense operand has {x.shape[-1]} features, but must have {depth}")
     result = x.new_empty((features, tokens) if column_major else (*x.shape[:-1], features))
-    y = result.t() if column_major else result.view(tokens, features)
+    # cuBLASLt refuses the strides that one token's result would have as a transpose.
+    y = result.t() if column_major and tokens != 1 else result.view(tokens, features)
     if tokens == 0:
         return result
     weight = expand(pattern, values)
