@@ -49,6 +49,12 @@ def test_blocks_with_several_jobs_for_each_multiprocessor(gpu, block, rows):
     check_every_way(layer, twin.weight, mask, 4500)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_token_with_a_bias_and_a_transposed_result(gpu, dtype, kind):
+    layer, twin, mask = layer_and_twin(kind, 96, 64, gpu, dtype)
+    check_every_way(layer, twin.weight, mask, 1, column_major=True)
+
+
 @pytest.mark.parametrize("tokens", [2, 8, 29, 700])
 def test_skewed_rows(gpu, dtype, tokens):
     density = torch.rand(600, 1) ** 8 * (torch.rand(600, 1) < 0.7)

@@ -1,5 +1,6 @@
 // Sparse times dense on blocks. A block row keeps its sums as lines in L1. Within a block it is a
 // dense product: a few rows' sums stay in registers, and each line of x that is loaded serves all.
+#include "cpu/kernels/fetcher.h"
 #include "cpu/kernels/operands.h"
 #include "cpu/kernels/sparse.h"
 
@@ -69,22 +70,28 @@ void multiply(const Context& context, const LinearCall& call, const Room& room) 
   const Shares shares = {pattern.row_offsets, 0, index_rows(pattern), 1, 1};
   multiply_rounds<W, kVectors>(
       context, call, room, shares,
-      [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
+      [&](const L* x, const MutableMatrixView& y, int64_t first, int64_t last,
+          const MatrixView& later) {
+        Fetcher tokens(later, pattern.row_offsets[last] - pattern.row_offsets[first]);
         L sums[sparse::kLargestBlockSide];
         float widened[sparse::kLargestBlockSide * sparse::kLargestBlockSide];
         for (int64_t row = first; row < last; ++row) {
           const int64_t top = row * pattern.block_rows;
           const int64_t rows = smaller(pattern.rows - top, pattern.block_rows);
+          Fetcher results(rows_of(y.t(), top, rows).t(),
+                          pattern.row_offsets[row + 1] - pattern.row_offsets[row]);
           start_lines(call.bias, top, pattern.block_rows, sums);
           for (int64_t i = pattern.row_offsets[row]; i < pattern.row_offsets[row + 1]; ++i) {
             const int64_t left = pattern.column_indices[i] * pattern.block_cols;
             const BlockPlace place = BlockPlace::of(pattern, i);
             const int64_t next = BlockPlace::of(pattern, smaller(i + 1, pattern.kept - 1)).start;
+            results.step();
+            tokens.step();
             add_block(wide_block<W>(call, place, widened), place, rows,
                       smaller(pattern.cols - left, pattern.block_cols), x + left, sums,
                       values + next * value_bytes, pattern.block_cols * value_bytes);
           }
-          Panels<W, kVectors>::store(sums, rows, y, token, top);
+          Panels<W, kVectors>::store(sums, rows, y, 0, top);
         }
       });
 }

@@ -63,19 +63,31 @@ void multiply(const Context& context, const LinearCall& call, const Room& room,
   const Entries<const W> entries = {part.begin, pattern.column_indices + part.begin,
                                     WideValues<W>::read(context, call, part)};
   const int64_t step = step_cols(pattern, sizeof(L));
-  multiply_rounds<W, kVectors>(
-      context, call, room, shares,
-      [&](const L* x, const MutableMatrixView& y, int64_t token, int64_t first, int64_t last) {
-        L sums[kSlabRows];
-        const int64_t slab_rows = step < pattern.cols ? kSlabRows : 32;
-        for (int64_t top = first; top < last; top += slab_rows) {
-          const int64_t rows = smaller(last - top, slab_rows);
-          start_lines(call.bias, top, rows, sums);
-          walk_slab(pattern.row_offsets + top, rows, pattern.cols, step, entries,
-                    [&, entries, x](int64_t row) { return RowSums(entries, x, sums[row]); });
-          Panels<W, kVectors>::store(sums, rows, y, token, top);
-        }
-      });
+  const int64_t steps = ceil_div(pattern.cols, larger(step, 1));
+  multiply_rounds<W, kVectors>(context, call, room, shares,
+                               [&](const L* x, const MutableMatrixView& y, int64_t first,
+                                   int64_t last, const MatrixView& next) {
+                                 L sums[kSlabRows];
+                                 const int64_t slab_rows = steps > 1 ? kSlabRows : 32;
+                                 // The pattern streams through L2 too, so the next tokens come
+                                 // late.
+                                 const int64_t late =
+                                     first + (last - first) / slab_rows * 2 / 3 * slab_rows;
+                                 Fetcher tokens;
+                                 for (int64_t top = first; top < last; top += slab_rows) {
+                                   const int64_t rows = smaller(last - top, slab_rows);
+                                   if (top == late) tokens = Fetcher(next, (last - late) * steps);
+                                   Fetcher results(rows_of(y.t(), top, rows).t(), rows * steps);
+                                   start_lines(call.bias, top, rows, sums);
+                                   walk_slab(pattern.row_offsets + top, rows, pattern.cols, step,
+                                             entries, [&, entries, x](int64_t row) {
+                                               results.step();
+                                               tokens.step();
+                                               return RowSums(entries, x, sums[row]);
+                                             });
+                                   Panels<W, kVectors>::store(sums, rows, y, 0, top);
+                                 }
+                               });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // fit L1 if rows are long enough to pay for that, and else ones that fit L2.
 #pragma once
 
+#include "cpu/kernels/fetcher.h"
 #include "cpu/kernels/operands.h"
 
 namespace thinly::cpu::THINLY_ISA {

@@ -125,8 +125,9 @@ void over_panels(const Context& context, int64_t panels, const Shares& shares, c
   });
 }
 
-/// Packs each round of x, and calls `multiply(panel's lines, y, token, first_row, last_row)`. An
-/// only round is packed just for the rows at the top, and stays for the rest.
+/// Packs each round of x, and calls `multiply(panel's lines, panel's rows of y, first_row,
+/// last_row, next)`. `next` are the rows of x that this thread is likely to pack next. An only
+/// round is packed just for the rows at the top, and stays for the rest.
 template <class W, int kVectors, class Multiply>
 void multiply_rounds(const Context& context, const sparse::LinearCall& call, const Room& room,
                      const Shares& shares, const Multiply& multiply) {
@@ -137,17 +138,20 @@ void multiply_rounds(const Context& context, const sparse::LinearCall& call, con
     if (shares.top == 0 || each < call.x.rows) {
       Panels<W, kVectors>::pack(context, rows_of(call.x, token, each), call.x.cols, panels);
     }
-    const MutableMatrixView y = rows_of(call.y, token, each);
-    over_panels(context, ceil_div(y.rows, L::kTokens), shares,
-                [&](int64_t panel, int64_t first, int64_t last) {
-                  multiply(reinterpret_cast<const L*>(panels) + panel * call.x.cols, y,
-                           panel * L::kTokens, first, last);
-                });
+    const int64_t count = ceil_div(smaller(call.x.rows - token, each), L::kTokens);
+    over_panels(context, count, shares, [&](int64_t panel, int64_t first, int64_t last) {
+      const int64_t start = token + panel * L::kTokens;
+      const bool whole = first == shares.top && last == shares.bottom;
+      multiply(reinterpret_cast<const L*>(panels) + panel * call.x.cols,
+               rows_of(call.y, start, L::kTokens), first, last,
+               rows_of(call.x, start + each, whole ? L::kTokens : 0));
+    });
   }
 }
 
 /// For each part of the values and each round, has `pack(operand's tokens, room)` pack both
-/// operands, unless they are still there, and calls `add(part, its sums, lhs, rhs, tokens)`.
+/// operands, unless they are still there, and calls `add(part, its sums, lhs, rhs, first token,
+/// tokens)`.
 template <class W, class Pack, class Add>
 void sample_rounds(const Context& context, const sparse::SampledCall& call, const Room& room,
                    const Pack& pack, const Add& add) {
@@ -169,7 +173,7 @@ void sample_rounds(const Context& context, const sparse::SampledCall& call, cons
         pack(rows_of(call.lhs.t(), token, each), lhs);
         pack(rows_of(call.rhs.t(), token, each), rhs);
       }
-      add(part, sums, lhs, rhs, smaller(tokens - token, each));
+      add(part, sums, lhs, rhs, token, smaller(tokens - token, each));
     }
     WideValues<W>::finish(context, call, part);
   }

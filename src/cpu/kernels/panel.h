@@ -24,10 +24,11 @@ THINLY_INLINE const L& line_at(const L* lines, int64_t index) {
   return *line;
 }
 
-/// Up to `count` of a matrix's rows, from `first`.
+/// Up to `count` of a matrix's rows, from `first`. Past the last row, it has none.
 template <class View>
 THINLY_INLINE View rows_of(View view, int64_t first, int64_t count) {
   using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, const char, char>;
+  first = smaller(first, view.rows);
   view.data = static_cast<Byte*>(view.data) + first * view.row_stride * size_of(view.dtype);
   view.rows = smaller(view.rows - first, count);
   return view;
