@@ -72,20 +72,6 @@ struct Room {
   }
 };
 
-/// How many columns a CSR product takes at a time, so that their lines stay in a cache. Each step
-/// visits every row, which pays only if it finds several entries there.
-THINLY_INLINE constexpr int64_t step_cols(const sparse::Pattern& pattern, int64_t line_bytes) {
-  constexpr int64_t kL1Bytes = int64_t{32} << 10;
-  constexpr int64_t kL2Bytes = int64_t{384} << 10;
-  constexpr int64_t kLeastEntries = 10;
-  const int64_t row_entries = pattern.kept / (pattern.rows + 1);
-  if (row_entries * (kL1Bytes / line_bytes) >= kLeastEntries * pattern.cols) {
-    return kL1Bytes / line_bytes;
-  }
-  const int64_t steps = smaller(pattern.cols * line_bytes / kL2Bytes, row_entries / kLeastEntries);
-  return steps > 1 ? ceil_div(pattern.cols, steps) : pattern.cols;
-}
-
 /// Room for a few tokens, widened and padded to whole words of a bitmask.
 THINLY_INLINE constexpr int64_t few_tokens_bytes(DType dtype, int64_t tokens, int64_t features) {
   return tokens * round_up(features, sparse::kWordCols) * wide_bytes(dtype);

@@ -91,8 +91,7 @@ void sample(const Context& context, const SampledCall& call) {
   const auto pack = [&](const MatrixView& operand, std::byte* strips) {
     pack_strips<W>(context, operand.t(), strips);
   };
-  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t /*first*/,
-                       int64_t tokens) {
+  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t tokens) {
     parallel_ranges(context, part.end - part.begin, [&](int64_t begin, int64_t end) {
       int64_t row = row_of(pattern, part.begin + begin);
       for (int64_t i = begin; i < end; ++i) {

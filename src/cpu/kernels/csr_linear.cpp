@@ -2,6 +2,7 @@
 // broadcast and a line of multiply-adds from memory. The order of each sum does not depend on the
 // threads.
 #include "cpu/kernels/csr_steps.h"
+#include "cpu/kernels/fetcher.h"
 #include "cpu/kernels/sparse.h"
 
 namespace thinly::cpu::THINLY_ISA {
@@ -62,8 +63,8 @@ void multiply(const Context& context, const LinearCall& call, const Room& room,
   const Part part = {pattern.row_offsets[shares.top], pattern.row_offsets[shares.bottom]};
   const Entries<const W> entries = {part.begin, pattern.column_indices + part.begin,
                                     WideValues<W>::read(context, call, part)};
-  const int64_t step = step_cols(pattern, sizeof(L));
-  const int64_t steps = ceil_div(pattern.cols, larger(step, 1));
+  const int64_t step = step_cols<W, kVectors>(pattern);
+  const int64_t steps = ceil_div(pattern.cols, step);
   multiply_rounds<W, kVectors>(context, call, room, shares,
                                [&](const L* x, const MutableMatrixView& y, int64_t first,
                                    int64_t last, const MatrixView& next) {

@@ -61,24 +61,14 @@ struct RowLine {
   Vector<W> left[kVectors];
 };
 
-/// Tokens of both operands, with the tokens in rows.
-using Tokens = std::array<MatrixView, 2>;
-
-/// Adds one panel's products to the sums of the rows [first, last), and fetches `next` meanwhile.
+/// Adds one panel's products to the sums of the rows [first, last).
 template <class W, int kVectors>
 void add_panel(const Pattern& pattern, int64_t first, int64_t last, const Entries<W> entries,
-               const Line<W, kVectors>* lhs, const Line<W, kVectors>* rhs, const Tokens& next) {
-  const int64_t step = step_cols(pattern, sizeof(*rhs));
-  const int64_t visits = (last - first) * ceil_div(pattern.cols, step);
-  Fetcher left(next[0], visits);
-  Fetcher right(next[1], visits);
+               const Line<W, kVectors>* lhs, const Line<W, kVectors>* rhs) {
+  const int64_t step = step_cols<W, kVectors>(pattern);
   for (int64_t top = first; top < last; top += kSlabRows) {
     walk_slab(pattern.row_offsets + top, smaller(last - top, kSlabRows), pattern.cols, step,
-              entries, [=, &left, &right](int64_t row) {
-                left.step();
-                right.step();
-                return RowLine(entries, rhs, lhs[top + row]);
-              });
+              entries, [=](int64_t row) { return RowLine(entries, rhs, lhs[top + row]); });
   }
 }
 
@@ -88,35 +78,28 @@ void add_panel(const Pattern& pattern, int64_t first, int64_t last, const Entrie
 template <class W, int kVectors>
 void add_round(const Context& context, const Pattern& pattern, Part part, W* sums,
                const Line<W, kVectors>* lhs, const Line<W, kVectors>* rhs, int64_t panels,
-               const Tokens& next, bool& crossed) {
-  constexpr int64_t kTokens = Line<W, kVectors>::kTokens;
+               bool& crossed) {
   const Entries<W> entries = {part.begin, pattern.column_indices + part.begin, sums};
   const Shares shares = {pattern.row_offsets, row_of(pattern, part.begin),
                          row_of(pattern, part.end), 4, 1};
   const int64_t teams = panels % 2 == 0 ? 2 : 1;
   const int64_t team_shares = Shares::kCount / teams;
   const int64_t team_panels = panels / teams;
-  bool last_turn = false;
   const auto add_shares = [&](int64_t begin, int64_t end) {
     for (int64_t team = begin / team_shares; team * team_shares < end; ++team) {
       const int64_t base = team * team_shares;
       const int64_t top = (team + (crossed ? 1 : 0)) % teams * team_shares;
       const int64_t first = shares.start(top + larger(begin - base, 0));
       const int64_t last = shares.start(top + smaller(end - base, team_shares));
-      // A team of one thread will pack what it fetches.
-      const int64_t fetched = last_turn && begin <= base && base + team_shares <= end ? kTokens : 0;
       for (int64_t panel = team * team_panels; panel < (team + 1) * team_panels; ++panel) {
         add_panel(pattern, first, last, entries, lhs + panel * pattern.rows,
-                  rhs + panel * pattern.cols,
-                  {rows_of(next[0], panel * kTokens, fetched),
-                   rows_of(next[1], panel * kTokens, fetched)});
+                  rhs + panel * pattern.cols);
       }
     }
   };
   parallel_ranges(context, Shares::kCount, add_shares);
   if (teams == 1) return;
   crossed = !crossed;
-  last_turn = true;
   parallel_ranges(context, Shares::kCount, add_shares);
 }
 
@@ -127,12 +110,9 @@ void sample(const Context& context, const SampledCall& call, const Room& room) {
     Panels<W, kVectors>::pack(context, operand, operand.cols, panels);
   };
   bool crossed = false;
-  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t first,
-                       int64_t tokens) {
-    const Tokens next = {rows_of(call.lhs.t(), first + tokens, tokens),
-                         rows_of(call.rhs.t(), first + tokens, tokens)};
+  const auto add = [&](Part part, W* sums, const void* lhs, const void* rhs, int64_t tokens) {
     add_round(context, call.pattern, part, sums, static_cast<const L*>(lhs),
-              static_cast<const L*>(rhs), ceil_div(tokens, L::kTokens), next, crossed);
+              static_cast<const L*>(rhs), ceil_div(tokens, L::kTokens), crossed);
   };
   sample_rounds<W>(context, call, room, pack, add);
 }

@@ -1,14 +1,24 @@
 // How the CSR products walk a pattern. An entry reads one line of a panel, so their speed is that
-// of the cache that holds the lines. A slab of rows therefore takes its columns in steps: ones that
-// fit L1 if rows are long enough to pay for that, and else ones that fit L2.
+// of the cache that holds the lines. A slab of rows therefore takes its columns in steps, which fit
+// L1 if rows are long enough to pay for that.
 #pragma once
 
-#include "cpu/kernels/fetcher.h"
 #include "cpu/kernels/operands.h"
 
 namespace thinly::cpu::THINLY_ISA {
 
 inline constexpr int kSlabRows = 256;
+
+/// The columns in a step, at least one. Each step visits every row, which pays only if it finds
+/// enough entries there: fewer with long lines, whose entries take longer.
+template <class W, int kVectors>
+int64_t step_cols(const sparse::Pattern& pattern) {
+  constexpr int64_t kL1Cols = (int64_t{32} << 10) / sizeof(Line<W, kVectors>);
+  constexpr int64_t kLeastEntries = kVectors > kLineVectors ? 12 : 24;
+  const int64_t worthwhile = pattern.kept / larger(pattern.rows, 1) / kLeastEntries;
+  const int64_t steps = larger(smaller(ceil_div(pattern.cols, kL1Cols), worthwhile), 1);
+  return larger(ceil_div(pattern.cols, steps), 1);
+}
 
 /// A part of the pattern's entries, counted from its first, with a number for each.
 template <class W>

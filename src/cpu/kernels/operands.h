@@ -150,8 +150,7 @@ void multiply_rounds(const Context& context, const sparse::LinearCall& call, con
 }
 
 /// For each part of the values and each round, has `pack(operand's tokens, room)` pack both
-/// operands, unless they are still there, and calls `add(part, its sums, lhs, rhs, first token,
-/// tokens)`.
+/// operands, unless they are still there, and calls `add(part, its sums, lhs, rhs, tokens)`.
 template <class W, class Pack, class Add>
 void sample_rounds(const Context& context, const sparse::SampledCall& call, const Room& room,
                    const Pack& pack, const Add& add) {
@@ -173,7 +172,7 @@ void sample_rounds(const Context& context, const sparse::SampledCall& call, cons
         pack(rows_of(call.lhs.t(), token, each), lhs);
         pack(rows_of(call.rhs.t(), token, each), rhs);
       }
-      add(part, sums, lhs, rhs, token, smaller(tokens - token, each));
+      add(part, sums, lhs, rhs, smaller(tokens - token, each));
     }
     WideValues<W>::finish(context, call, part);
   }
