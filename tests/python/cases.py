@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import random
 
 import torch
 from hypothesis import strategies as st
@@ -109,14 +110,16 @@ def _within(area, sides):
 @st.composite
 def cases(draw, dtype_names, area):
     """`area` is the most elements in an operand, at least 128 squared."""
+    sides = _within(area, draw(st.tuples(_TOKENS, _SIDES, _SIDES)))
     seed = draw(st.integers(0, 2**16))
+    # Hypothesis favours repeats, which would leave some of the choices below out of a short run.
+    even = random.Random(f"{sides} {seed}")
     return Case(
-        *_within(area, draw(st.tuples(_TOKENS, _SIDES, _SIDES))),
-        draw(st.sampled_from(dtype_names)),
+        *sides,
+        even.choice(dtype_names),
         draw(st.tuples(*[st.sampled_from(["contiguous", "transposed", *LAYOUTS])] * 3)),
-        draw(st.sampled_from(["same dtype", "none", "float32"])),
-        draw(st.sampled_from([*MASKS, *MASKS, "empty"])),
-        # Hypothesis favours small and repeated numbers, which the seed spreads out.
-        (draw(st.integers(0, VARIANTS - 1)) + 77 * seed) % VARIANTS,
+        even.choice(["same dtype", "none", "float32"]),
+        even.choice([*MASKS, *MASKS, "thin", "empty"]),
+        even.randrange(VARIANTS),
         seed,
     )

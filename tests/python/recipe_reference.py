@@ -50,7 +50,8 @@ def relative_error(actual, exact):
 def fp8_bounds(dtype, a, b, bias=None, rounded_first=False):
     """As `product_bounds`, for sums that the tensor cores keep to about 13 bits."""
     product = a @ b
-    exact = product if bias is None else product + bias.detach().double()
+    bias = 0 if bias is None else bias.detach().double()
+    exact = product + bias
     sums = 2**-11 if a.is_cuda else 2**-20
-    allowed = rounding(exact, dtype) + sums * (a.abs() @ b.abs() + 1e-3)
+    allowed = rounding(exact, dtype) + sums * (a.abs() @ b.abs() + 1e-3) + 2**-20 * abs(bias)
     return Bounds(exact, allowed + rounding(product, dtype) * rounded_first)

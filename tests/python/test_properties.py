@@ -1,6 +1,6 @@
 """Every kernel against fp64, on seeded random cases and on fixed ragged ones.
 
-`--cases=N` draws about N cases for each device, and counts how many reach each kernel. A failure
+`--cases=N` draws at least N cases for each device, and counts how many reach each kernel. A failure
 prints the `--replay` option that runs its case alone.
 """
 
@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import Phase, given, note, seed, settings
+from hypothesis import Phase, assume, given, note, seed, settings
 
 import pattern_kernels
 import two_four_kernels
@@ -86,15 +86,13 @@ def backend(name):
 @pytest.fixture
 def run(backend, name, family, record_property):
     """Checks a case, in which all new memory starts as NaN, and counts it for the summary."""
-    done, hits = set(), Counter()
+    done, hits = [], Counter()
 
     def run_case(case):
         torch.manual_seed(case.seed)
         names = set(CHECKS[family](case, backend))
-        if case not in done:
-            done.add(case)
-            hits.update(names if all(case.shape) else ["empty"])
-        return names
+        done.append(case)
+        hits.update(names if all(case.shape) else ["empty"])
 
     # The public switch would import the compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
@@ -114,13 +112,17 @@ def test_random_cases(request, backend, name, family, shard, count, run):
         (shard * len(BACKENDS) + BACKENDS.index(name)) * 32 + list(CHECKS).index(family)
     ) << 17
 
+    passed = set()
+
     @seed(offset)
     @settings(max_examples=count, phases=[Phase.generate], report_multiple_bugs=False)
     @given(cases(dtypes_of(family, backend), area))
     def check(case):
         case = dataclasses.replace(case, seed=offset + case.seed)
+        assume(case not in passed)
         note(f"pytest {__file__} -k 'random and {family}-{name}' --replay='{case}'")
         run(case)
+        passed.add(case)
 
     check()
 
