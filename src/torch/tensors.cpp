@@ -146,7 +146,10 @@ Matrix Matrix::of(const Tensor& tensor) {
 
 Tensor Matrix::tensor() const {
   const std::array shape = {view.rows, view.cols};
-  const std::array strides = {view.row_stride, view.col_stride};
+  // A single row's stride is never followed, but cuBLASLt refuses one that is shorter than the row.
+  const bool one_row = view.rows == 1 && view.col_stride == 1;
+  const std::array strides = {one_row ? std::max(view.row_stride, view.cols) : view.row_stride,
+                              view.col_stride};
   if (std::ranges::equal(shape, owner.sizes()) && std::ranges::equal(strides, owner.strides())) {
     return owner;
   }

@@ -26,6 +26,13 @@ def test_every_setting_over_many_waves(column_major, in_features):
     check_product(case, torch.device("cuda"))
 
 
+def test_one_token_with_a_bias_and_a_transposed_result(backend, dtype):
+    x, sparse, masked = operands(backend, dtype, 1, 256, 256)
+    bias = torch.randn(256).to(x)
+    y = native.linear(x, sparse.packed, sparse.meta, 256, bias, True, -1)
+    assert_product(y.t(), x, masked.t(), bias)
+
+
 @pytest.mark.parametrize("tokens", [16, 64])
 @pytest.mark.parametrize("in_features", [0, 192])
 @pytest.mark.parametrize("bias_dtype", [torch.float16, torch.bfloat16, torch.float32])

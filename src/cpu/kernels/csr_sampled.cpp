@@ -28,7 +28,7 @@ struct RowLine {
     const L* right[kGroup];
     THINLY_UNROLL
     for (int k = 0; k < kGroup; ++k) {
-      right[k] = &line_at(rhs, entries.columns[i + smaller(k, count - 1)]);
+      right[k] = &line_at(rhs, entries.columns[i + smaller(count - 1, k)]);
       partial[k] = left[0] * right[k]->vectors[0];
     }
     THINLY_UNROLL
