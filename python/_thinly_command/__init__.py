@@ -7,5 +7,5 @@ def main() -> None:
     try:
         from thinly import cli
     except ImportError as error:
-        sys.exit(f"thinly: {error}")
+        sys.exit(str(error) if str(error).startswith("thinly") else f"thinly: {error}")
     cli.main()

@@ -34,7 +34,7 @@ def check_every_entry(monkeypatch, message):
             exec(entry, {})
     for command in ("demo", "bench"):
         monkeypatch.setattr(sys, "argv", ["thinly", command])
-        with pytest.raises(SystemExit, match=f"^thinly: .*{message}"):
+        with pytest.raises(SystemExit, match=f"^thinly.*{message}"):
             _thinly_command.main()
 
 
