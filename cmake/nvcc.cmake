@@ -13,7 +13,7 @@ else()
     set(obstacle "nvcc was not found")
   else()
     execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE about ERROR_QUIET)
-    if(NOT about MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.8)
+    if(NOT about MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 13)
       set(obstacle "${CMAKE_CUDA_COMPILER} is too old, or does not run")
       # So that the next run looks again.
       unset(CMAKE_CUDA_COMPILER CACHE)
