@@ -159,6 +159,8 @@ def _scaling(timer: Timer) -> Iterator[Case]:
         return variant
 
     sides = {"dense": dense, SUBJECT: sparse}
+    # This figure is a ratio of four times, so it takes more bursts to steady.
+    timer = replace(timer, rounds=5 * timer.rounds)
     try:
         times = timer.measure({f"{n} {c}": on(c, m) for n, m in sides.items() for c in (1, 2)})
     finally:
