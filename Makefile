@@ -2,13 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := build/editable
-TOOLS := g++ cmake ninja-build libgtest-dev
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 NATIVE := $(shell find CMakeLists.txt cmake include src tests/cpp)
 SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 
-.PHONY: demo test cpp-example sanitize lint format wheel clean
+.PHONY: demo test cpp-example sanitize lint format wheel clean programs
 
 demo: .venv/installed
 	$(BIN)/thinly demo
@@ -27,8 +26,7 @@ cpp-example: .venv/installed
 	build/example/products cpu
 
 # The core alone, for the CPU only, which also shows that it builds without torch.
-sanitize:
-	scripts/ensure-packages.sh $(TOOLS)
+sanitize: | programs
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None -DTHINLY_CUDA=OFF \
 	  -DTHINLY_TESTS=ON -DTHINLY_SANITIZE=ON
 	cmake --build build/sanitize
@@ -53,8 +51,10 @@ wheel: .venv/tools
 clean:
 	rm -rf build dist .venv/installed
 
-.venv/tools:
-	scripts/ensure-packages.sh $(TOOLS)
+programs:
+	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev
+
+.venv/tools: | programs
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/ensure-packages.sh python3-venv
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install 'scikit-build-core>=0.11' 'torch>=2.10'

@@ -8,7 +8,7 @@
 #include <functional>
 #include <limits>
 #include <map>
-#include <regex>
+#include <optional>
 #include <set>
 
 #include "support.h"
@@ -332,16 +332,23 @@ bool fuzz(std::span<const uint8_t> bytes) {
     if (c.has_sources && pattern.kept > 0) pattern.sources = exactly(c.sources, pattern.kept);
   }
 
+  std::optional<int64_t> row_named_in(const std::string& error) {
+    constexpr std::string_view kWord = "row ";
+    for (size_t at = error.find(kWord); at != std::string::npos; at = error.find(kWord, at + 1)) {
+      const std::string rest = error.substr(at + kWord.size());
+      if (rest[0] >= '0' && rest[0] <= '9') return std::stoll(rest);
+    }
+    return std::nullopt;
+  }
+
   const Verdict verdict = pattern.has_bitmask() ? judge_bits(c) : judge_indices(c, order);
   bool ascending = false;
   const std::string error = rejection([&] { ascending = sparse::validate(pattern, order); });
   insist(error.empty() == (verdict.bad_rows.empty() && !verdict.bad_count),
          error.empty() ? "a malformed pattern passes" : "a good pattern fails: " + error);
   if (!error.empty()) {
-    static const std::regex kRow("row ([0-9]+)");
-    std::smatch row;
-    insist(std::regex_search(error, row, kRow) ? verdict.bad_rows.contains(std::stoll(row[1]))
-                                               : verdict.bad_count,
+    const std::optional<int64_t> row = row_named_in(error);
+    insist(row ? verdict.bad_rows.contains(*row) : verdict.bad_count,
            "the error names no row that is at fault: " + error);
     return false;
   }
