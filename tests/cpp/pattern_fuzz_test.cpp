@@ -303,6 +303,15 @@ void check_products(const Case& c, const Pattern& pattern, int64_t tokens) {
   insist(sampled == values_grad, "sampled is wrong");
 }
 
+std::optional<int64_t> row_named_in(const std::string& error) {
+  constexpr std::string_view kWord = "row ";
+  for (size_t at = error.find(kWord); at != std::string::npos; at = error.find(kWord, at + 1)) {
+    const std::string rest = error.substr(at + kWord.size());
+    if (rest[0] >= '0' && rest[0] <= '9') return std::stoll(rest);
+  }
+  return std::nullopt;
+}
+
 /// Returns whether the pattern was accepted.
 bool fuzz(std::span<const uint8_t> bytes) {
   Choices choices(bytes);
@@ -330,15 +339,6 @@ bool fuzz(std::span<const uint8_t> bytes) {
     pattern.row_offsets = exactly(c.offsets, c.lines() + 1);
     pattern.column_indices = exactly(c.columns, pattern.kept);
     if (c.has_sources && pattern.kept > 0) pattern.sources = exactly(c.sources, pattern.kept);
-  }
-
-  std::optional<int64_t> row_named_in(const std::string& error) {
-    constexpr std::string_view kWord = "row ";
-    for (size_t at = error.find(kWord); at != std::string::npos; at = error.find(kWord, at + 1)) {
-      const std::string rest = error.substr(at + kWord.size());
-      if (rest[0] >= '0' && rest[0] <= '9') return std::stoll(rest);
-    }
-    return std::nullopt;
   }
 
   const Verdict verdict = pattern.has_bitmask() ? judge_bits(c) : judge_indices(c, order);
