@@ -44,6 +44,8 @@ THINLY_INLINE void walk_slab(const int64_t* offsets, int64_t rows, int64_t cols,
                              const Entries<W> entries, const Open& open) {
   constexpr int kGroup = decltype(open(0))::kGroup;
   constexpr int kRowsAhead = 6;
+  // An empty pattern may have null arrays, from which not even a prefetch may count.
+  if (offsets[rows] == offsets[0]) return;
   const int32_t* columns = entries.columns;
   int64_t cursors[kSlabRows + kRowsAhead];
   for (int64_t row = 0; row < rows + kRowsAhead; ++row) {
