@@ -15,7 +15,7 @@ inline constexpr int kTileRows = 128;
 inline constexpr int kChunkCols = 256;
 
 /// The depth that a block can round for itself.
-inline constexpr int kMostRoundedCols = 4096;
+inline constexpr int kMostRoundedCols = 3584;
 
 /// What one block computes at a time.
 struct Tile {

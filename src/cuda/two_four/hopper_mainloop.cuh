@@ -40,7 +40,6 @@ struct Shape {
   static constexpr int kTokens = kTiles[kTileIndex].tokens;
   static constexpr int kTileSlabs = kConsumers * kSlabs;
   static constexpr bool kCarries = kFp8 && kTiles[kTileIndex].carries();
-  static constexpr bool kConverts = false;
 
   static constexpr int kRecordBytes = fp8::kRecordValueBytes;
   static constexpr int kMetadataBytes =
@@ -64,7 +63,6 @@ class Mainloop {
 
  public:
   using Position = Cursor<C::kSlots>;
-  using Barriers = Ring<C::kSlots>;
 
   /// One consumer thread's part of a tile: sums * scale + bias.
   struct Result {

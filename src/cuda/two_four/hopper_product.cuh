@@ -2,8 +2,7 @@
 // hopper_mainloop.cuh for a packed weight, or of in_place_mainloop.cuh for a fixed one.
 //
 // Roles. Warpgroups 0 and 1 are the consumers. In warpgroup 2, one thread of warp 0 produces, and
-// one each of warps 1 and 2 stores for a consumer. For a fixed weight, warp 1 stores for both, and
-// warps 2 and 3 are the converters.
+// one each of warps 1 and 2 stores for a consumer.
 //
 // Barriers. After a tile's steps, the producer passes two more slots on without filling them, one
 // for each consumer to stage its sums in. The consumer completes `staged` for each slab. Its storer
@@ -52,7 +51,7 @@ class ProductBlock {
   using Arguments = ProductArguments<typename C::Arguments>;
 
   struct Barriers {
-    typename Loop::Barriers ring;
+    Ring<C::kSlots> ring;
     Barrier staged[kConsumers][C::kSlabs];
     Barrier drained[kConsumers];
   };
@@ -85,10 +84,6 @@ class ProductBlock {
     barriers_.ring.finish(position);
   }
 
-  __device__ __forceinline__ void convert(int consumer) {
-    loop_.for_each_job([&](int job, uint32_t) { loop_.convert(consumer, job); });
-  }
-
   __device__ __forceinline__ void consume(int consumer) {
     Position position;
     loop_.for_each_job([&](int job, uint32_t parity) {
@@ -107,28 +102,23 @@ class ProductBlock {
     });
   }
 
-  /// For kCount consumers from `first` on.
-  template <int kCount>
-  __device__ __forceinline__ void store(int first) {
+  __device__ __forceinline__ void store(int consumer) {
     Position position;
     loop_.for_each_job([&](int job, uint32_t parity) {
       const auto [slab, token] = loop_.corner(job);
-      position.skip(loop_.steps() + first);
+      position.skip(loop_.steps() + consumer);
 #pragma unroll
-      for (int consumer = first; consumer < first + kCount; ++consumer, position.advance()) {
-#pragma unroll
-        for (int i = 0; i < C::kSlabs; ++i) {
-          barriers_.staged[consumer][i].wait(parity);
-          const int feature = (slab + consumer * C::kSlabs + i) * kRecordSide;
-          stager(consumer, position).store(i, args_.y, args_.y_row_major, feature, token);
-        }
-        drain_stores();
-        for (int rank = 0; rank < loop_.sharers(); ++rank) {
-          barriers_.ring.release(position.slot, rank, kConsumers);
-        }
-        barriers_.drained[consumer].arrive();
+      for (int i = 0; i < C::kSlabs; ++i) {
+        barriers_.staged[consumer][i].wait(parity);
+        const int feature = (slab + consumer * C::kSlabs + i) * kRecordSide;
+        stager(consumer, position).store(i, args_.y, args_.y_row_major, feature, token);
       }
-      position.advance(kConsumers - first - kCount);
+      drain_stores();
+      for (int rank = 0; rank < loop_.sharers(); ++rank) {
+        barriers_.ring.release(position.slot, rank, kConsumers);
+      }
+      barriers_.drained[consumer].arrive();
+      position.advance(kConsumers - consumer);
     });
   }
 
@@ -162,16 +152,12 @@ __global__ __launch_bounds__(C::kThreads, 1) void product(
   ProductBlock<C> block(args, ptx::shared_memory());
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp / kGroupWarps == kConsumers) {
-    constexpr int kStorers = C::kConverts ? 1 : kConsumers;
     ptx::shrink_registers<40>();
-    if (warp % kGroupWarps > kStorers) {
-      if constexpr (C::kConverts) block.convert(warp % kConsumers);
-    } else if (threadIdx.x % kWarpThreads != 0) {
-      return;
-    } else if (warp % kGroupWarps == 0) {
+    if (threadIdx.x % kWarpThreads != 0) return;
+    if (warp % kGroupWarps == 0) {
       block.produce();
-    } else {
-      block.template store<kConsumers / kStorers>(warp % kGroupWarps - 1);
+    } else if (warp % kGroupWarps <= kConsumers) {
+      block.store(warp % kGroupWarps - 1);
     }
   } else {
     ptx::grow_registers<232>();

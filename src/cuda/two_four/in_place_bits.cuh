@@ -44,18 +44,26 @@ __device__ __forceinline__ uint4 thread_bits(const std::byte* warp_rows) {
   }
 }
 
-__device__ __forceinline__ uint32_t spare_slots(const uint4& bits) {
-  return 64 - __popc(bits.x) - __popc(bits.y) - __popc(bits.z) - __popc(bits.w);
-}
+/// A thread's metadata for one chunk.
+struct Metadata {
+  uint32_t words[4];
+  bool has_spare;  ///< Somewhere in the warp's rows. The words are then wrong.
 
-template <bool kFull>
-__device__ __forceinline__ uint4 metadata_from(const uint4& bits) {
-  const auto of = [](uint32_t word) {
-    return kFull ? thinly::two_four::metadata_of_full(word)
-                 : static_cast<uint32_t>(thinly::two_four::metadata_of(word));
-  };
-  return {of(bits.x), of(bits.y), of(bits.z), of(bits.w)};
-}
+  __device__ __forceinline__ static Metadata hoping_for_full(const uint4& bits, uint32_t filler) {
+    using thinly::two_four::metadata_of_full;
+    const int kept = __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
+    return {{metadata_of_full(bits.x | filler), metadata_of_full(bits.y | filler),
+             metadata_of_full(bits.z | filler), metadata_of_full(bits.w | filler)},
+            __any_sync(~0U, kept != 64 && filler == 0) != 0};
+  }
+
+  __device__ __forceinline__ static Metadata of_any(const uint4& bits) {
+    const auto of = [](uint32_t word) {
+      return static_cast<uint32_t>(thinly::two_four::metadata_of(word));
+    };
+    return {{of(bits.x), of(bits.y), of(bits.z), of(bits.w)}, false};
+  }
+};
 
 /// Zeroes the spare slots among a warp's 16 rows of kRowBytes, which are swizzled over that width.
 /// `bits` is where the first row's bits for these columns begin.

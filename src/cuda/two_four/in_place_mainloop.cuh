@@ -4,13 +4,11 @@
 // tile's rows of values, swizzled, and then x in boxes of 128 bytes a token. A step's bits are too
 // narrow for the TMA, so they come for a whole chunk of 256 columns, into buffers behind the slots.
 //
-// Roles. One producer thread fills the slots and the buffers. A warp for each consumer turns the
-// bits into metadata, which would hold that consumer up for as long as its MMAs take. The two
-// consumer warpgroups multiply 64 rows each by all the tokens. On a wide tile they take turns, so
-// that one's MMAs run while the other waits for its own.
+// Roles. One producer thread fills the ring. Two consumer warpgroups multiply 64 rows each by all
+// the tokens. On a wide tile they take turns, so that one's MMAs run while the other prepares.
 //
-// Barriers. A buffer has `landed` for its bits and `converted` for its metadata. It is filled and
-// read along with the slot of its chunk's first step, so that slot's release frees it too.
+// Barriers. The buffers have none of their own. A chunk's first step brings the next chunk's bits,
+// so that they become metadata behind this chunk's MMAs. A job's first step brings its own too.
 #pragma once
 
 #include "cuda/pipeline/bias.cuh"
@@ -39,7 +37,6 @@ struct Shape {
 
   static constexpr Tile kTile = kTiles[kTileIndex];
   static constexpr bool kFp8 = std::is_same_v<Operand, fp8::E4m3>;
-  static constexpr bool kConverts = true;
   static constexpr bool kNarrow = kTile.is_narrow();
   static constexpr bool kRounds = kTile.rounds;
   static constexpr int kSlabs = 1;
@@ -57,8 +54,11 @@ struct Shape {
   /// An x that the block has rounded stays whole, behind the buffers.
   static constexpr int kResidentBytes = kRounds ? kTokens * kMostRoundedCols : 0;
 
+  /// Enough that a chunk's bits last until the slot of its first step is released.
+  static constexpr int buffers(int slots) { return ceil_div(slots, kChunkSteps) + 1; }
+
   static constexpr int loop_bytes(int slots) {
-    return slots * kSlotBytes + ceil_div(slots, kChunkSteps) * kBufferBytes + kResidentBytes;
+    return slots * kSlotBytes + buffers(slots) * kBufferBytes + kResidentBytes;
   }
 
   static_assert(kSlotBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
@@ -67,21 +67,13 @@ struct Shape {
 /// C is a Shape with a number of slots, kSlots, which lie at the start of shared memory.
 template <class C>
 class Mainloop {
-  static constexpr int kBuffers = ceil_div(C::kSlots, C::kChunkSteps);
+  static constexpr int kBuffers = C::buffers(C::kSlots);
   static constexpr int kWarpBitsBytes = 16 * kChunkBitsBytes;
   static_assert(C::kSlots >= C::kChunkSteps, "clearing spare slots takes a whole chunk at once");
 
  public:
   using Position = Cursor<C::kSlots>;
   using Sums = float[1][C::kTokens / 2];
-
-  struct Barriers : Ring<C::kSlots> {
-    Barrier landed[kBuffers];
-    Barrier converted[kBuffers];
-
-    /// Rows with spare slots are left as bits, for their consumer to deal with.
-    uint32_t has_spare[kBuffers][kConsumers];
-  };
 
   /// One consumer thread's part of a tile: sums * scale + bias.
   struct Result {
@@ -95,7 +87,8 @@ class Mainloop {
     int token;
   };
 
-  __device__ __forceinline__ Mainloop(const Operands& operands, std::byte* shared, Barriers& ring)
+  __device__ __forceinline__ Mainloop(const Operands& operands, std::byte* shared,
+                                      Ring<C::kSlots>& ring)
       : args_(operands),
         shared_(shared),
         ring_(ring),
@@ -106,8 +99,6 @@ class Mainloop {
   __device__ __forceinline__ void start() {
     if (threadIdx.x == 0) {
       ring_.init(sharers());
-      for (Barrier& landed : ring_.landed) landed.init(1);
-      for (Barrier& converted : ring_.converted) converted.init(kConsumers);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (threadIdx.x == kConsumerThreads) {
       fetch_early();
@@ -153,13 +144,15 @@ class Mainloop {
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (unsigned step = span.first * C::kChunkSteps; step < span.last * C::kChunkSteps; ++step) {
-      Barrier& landed = ring_.claim(position, C::kSlotBytes);
-      if (step % C::kChunkSteps == 0) {
-        ring_.landed[chunk_.slot].arrive_expecting(C::kBufferBytes);
+      const int chunk = step / C::kChunkSteps;
+      const bool opens = step % C::kChunkSteps == 0;
+      const int from = chunk == span.first ? chunk : chunk + 1;
+      const int count = opens ? smaller(chunk + 2, span.last) - from : 0;
+      Barrier& landed = ring_.claim(position, C::kSlotBytes + count * C::kBufferBytes);
+#pragma unroll 1
+      for (int i = 0; i < count; ++i, chunk_.advance()) {
         load_box(buffer(chunk_.slot) + skipped_rows() * kChunkBitsBytes, args_.bits, row,
-                 step / C::kChunkSteps * kChunkBitsBytes, ring_.landed[chunk_.slot], w_blocks,
-                 w_policy);
-        chunk_.advance();
+                 (from + i) * kChunkBitsBytes, landed, w_blocks, w_policy);
       }
       load_box(slot(position) + skipped_rows() * C::kRowBytes, args_.values, row,
                step * C::kRowBytes, landed, w_blocks, w_policy);
@@ -173,56 +166,32 @@ class Mainloop {
     }
   }
 
-  /// The part of a consumer's converter.
-  __device__ __forceinline__ void convert(int consumer, int job) {
-    const int first = consumer * kGroupWarps;
-    const int rows_left = args_.rows - (corner(job).slab + consumer) * kRecordSide;
-#pragma unroll 1
-    for (int left = chunks().size(); left > 0; --left, chunk_.advance()) {
-      ring_.landed[chunk_.slot].wait(chunk_.lap);
-      uint4 bits[kGroupWarps];
-#pragma unroll
-      for (int i = 0; i < kGroupWarps; ++i) {
-        // Rows past the edge have no bits, but need valid metadata and no clearing.
-        bits[i] = {0x33333333, 0x33333333, 0x33333333, 0x33333333};
-        if (16 * i < rows_left) bits[i] = thread_bits<C::kFp8>(warp_bits(first + i));
-      }
-      __syncwarp();
-      uint32_t spare = 0;
-#pragma unroll
-      for (const uint4& four : bits) spare |= spare_slots(four);
-      const bool has_spare = __any_sync(~0U, spare != 0);
-      if (!has_spare) {
-#pragma unroll
-        for (int i = 0; i < kGroupWarps; ++i) {
-          reinterpret_cast<uint4*>(warp_bits(first + i))[threadIdx.x % kWarpThreads] =
-              metadata_from<true>(bits[i]);
-        }
-      }
-      ring_.has_spare[chunk_.slot][consumer] = has_spare;
-      // The TMA will write this buffer again, through another proxy.
-      ptx::fence_proxy_async(ptx::space_shared);
-      ring_.converted[chunk_.slot].arrive_for_warp();
-    }
-  }
-
   /// A consumer's part, without scales or bias.
-  __device__ __forceinline__ void accumulate(int consumer, Position& position, Sums& sums) {
+  __device__ __forceinline__ void accumulate(int consumer, int job, Position& position,
+                                             Sums& sums) {
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
     const int count = chunks().size();
+    // Rows past the edge have no bits. They are given some, to spare them the clearing.
+    const uint32_t filler =
+        corner(job).slab * kRecordSide + 16 * warp < args_.rows ? 0 : 0x33333333;
     Carry<1, C::kTokens / 2> carry;
 #pragma unroll
     for (int i = 0; i < C::kTokens / 2; ++i) sums[0][i] = 0;
     ptx::pin(sums[0]);
+    ring_.wait(position);
+    Metadata next = Metadata::hoping_for_full(thread_bits<C::kFp8>(warp_bits(warp)), filler);
 #pragma unroll 1
-    for (int chunk = 0; chunk < count; ++chunk, chunk_.advance()) {
+    for (int chunk = 0; chunk < count; ++chunk) {
       if (C::kFp8 && carry_is_due<kChunkCols>(chunk)) carry.take_from(sums);
-      ring_.converted[chunk_.slot].wait(chunk_.lap);
-      uint4 metadata = reinterpret_cast<const uint4*>(warp_bits(warp))[threadIdx.x % kWarpThreads];
-      if (ring_.has_spare[chunk_.slot][consumer] != 0) metadata = clear_chunk(position, warp);
+      const Metadata metadata = next.has_spare ? clear_chunk(position, warp) : next;
+      chunk_.advance();
+      ring_.wait(position);
+      // After the last chunk these are not bits, and go unused.
+      const uint4 bits = thread_bits<C::kFp8>(warp_bits(warp));
       int busy_slot = 0;
-      issue<0>(consumer, chunk, position, busy_slot,
-               {metadata.x, metadata.y, metadata.z, metadata.w}, sums[0]);
+      issue<0>(consumer, chunk, position, busy_slot, metadata.words, sums[0]);
+      // The branch keeps this work out from between the MMAs, where it would hold them up.
+      if (chunk + 1 < count) next = Metadata::hoping_for_full(bits, filler);
       ptx::wgmma_wait<0>();
       release(busy_slot);
     }
@@ -249,7 +218,7 @@ class Mainloop {
         token_scales[i / 2][i % 2] = args_.token_scales[smaller(mine, args_.tokens - 1)];
       }
     }
-    accumulate(consumer, position, result.sums);
+    accumulate(consumer, job, position, result.sums);
     bias.widen_into(args_.bias.dtype, result.bias);
     if constexpr (C::kFp8) {
 #pragma unroll
@@ -298,7 +267,7 @@ class Mainloop {
 
   /// Spare slots may hold anything. A warp clears the rows that its own MMAs read, and returns
   /// their metadata.
-  __device__ __forceinline__ uint4 clear_chunk(Position position, int warp) {
+  __device__ __forceinline__ Metadata clear_chunk(Position position, int warp) {
 #pragma unroll 1
     for (int step = 0; step < C::kChunkSteps; ++step, position.advance()) {
       ring_.wait(position);
@@ -308,7 +277,7 @@ class Mainloop {
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    return metadata_from<false>(thread_bits<C::kFp8>(warp_bits(warp)));
+    return Metadata::of_any(thread_bits<C::kFp8>(warp_bits(warp)));
   }
 
   /// Starts the chunk's steps from kStep on, and leaves the last in flight, in `busy_slot`.
@@ -326,7 +295,7 @@ class Mainloop {
     const auto x = ptx::Descriptor::of(C::kRounds ? resident_x() : shared_ + C::kValueBytes, 16,
                                        8 * kBoxRowBytes, ptx::Swizzle::k128Bytes) +
                    (C::kRounds ? chunk * C::kTokens * kChunkCols : offset);
-    ring_.wait(position);
+    if constexpr (kStep > 0) ring_.wait(position);
     if constexpr (!C::kNarrow && kStep % kTurnSteps == 0) await_turn(consumer);
     ptx::wgmma_fence();
 #pragma unroll
@@ -363,7 +332,7 @@ class Mainloop {
 
   const Operands& args_;
   std::byte* shared_;
-  Barriers& ring_;
+  Ring<C::kSlots>& ring_;
   int rank_;
   Cursor<kBuffers> chunk_;  ///< Every role walks all buffers in the same order.
 };

@@ -5,9 +5,8 @@
 // has one job for each cluster, whose blocks may split its depth. Two blocks of a narrow tile fit
 // on a multiprocessor, so the next product can begin to fetch while this one ends.
 //
-// Roles. Warpgroups 0 and 1 are the consumers, and in warpgroup 2 one thread of warp 0 produces
-// and warps 2 and 3 convert. For a few tokens in FP8 the consumers first round x themselves, while
-// the weights are on their way.
+// Roles. Warpgroups 0 and 1 are the consumers, and one thread after them produces. For a few tokens
+// in FP8 the consumers first round x themselves, while the weights are on their way.
 //
 // Barriers. The consumers put their sums where the ring was. After the cluster's first barrier each
 // block adds up a share of the tile from all parts, in their order, and writes it. The second keeps
@@ -28,7 +27,7 @@ struct JobArguments {
 
 template <class S>
 struct JobConfig : S {
-  static constexpr int kThreads = kConsumerThreads + kGroupThreads;
+  static constexpr int kThreads = kConsumerThreads + (S::kNarrow ? kWarpThreads : kGroupThreads);
   static constexpr int kBlocks = S::kNarrow ? 2 : 1;
   static constexpr int kTailBytes = S::kNarrow ? 1024 : 2048;
 
@@ -39,7 +38,7 @@ struct JobConfig : S {
 
   /// A token's sums, padded so that a warp's stores fall into different banks.
   static constexpr int kPitch = kTileRows + 4;
-  static_assert(S::kTokens * kPitch * sizeof(float) <= S::loop_bytes(kSlots));
+  static_assert((S::kTokens + 2) * kPitch * sizeof(float) <= S::loop_bytes(kSlots));
 };
 
 template <class C>
@@ -47,17 +46,12 @@ class JobBlock {
   using Loop = Mainloop<C>;
 
   struct Tail {
-    typename Loop::Barriers ring;
+    Ring<C::kSlots> ring;
     float token_scales[C::kTokens];
     uint32_t largest[kConsumerWarps];
   };
   static_assert(sizeof(Tail) <= C::kTailBytes);
 
-  /// What the four features that a thread writes need beside their sums.
-  struct Features {
-    float scales[4];
-    uint32_t bias[4];
-  };
   static constexpr int kQuads = kTileRows / 4;
 
  public:
@@ -70,13 +64,9 @@ class JobBlock {
     loop_.start();
   }
 
-  __device__ __forceinline__ void assist(int warp) {
+  __device__ __forceinline__ void produce() {
     typename Loop::Position position;
-    if (warp >= kConsumers) {
-      loop_.convert(warp - kConsumers, loop_.first_job());
-    } else if (threadIdx.x == kConsumerThreads) {
-      loop_.load(loop_.first_job(), position);
-    }
+    if (threadIdx.x == kConsumerThreads) loop_.load(loop_.first_job(), position);
     __syncwarp();
     if (schedule_.cluster() > 1) {
       meet_cluster();
@@ -89,35 +79,34 @@ class JobBlock {
     const auto [slab, token] = loop_.corner(loop_.first_job());
     const int feature = slab * kRecordSide + threadIdx.x % kQuads * 4;
     ptx::wait_for_previous_kernel();
-    Features features = {};
-    float token_scale = 1;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = smaller(feature + i, operands.rows - 1);
-      features.scales[i] = C::kFp8 ? operands.row_scales[row] : 1;
-      if (operands.bias.data != nullptr) features.bias[i] = raw_bias(operands.bias, row);
-    }
-    if constexpr (C::kFp8 && !C::kRounds) {
-      token_scale = operands.token_scales[smaller<int>(token + threadIdx.x, operands.tokens - 1)];
-    }
+    // Each thread fetches a few of the epilogue's constants, and holds them behind the MMAs.
+    const int row = smaller<int>(slab * kRecordSide + threadIdx.x % kTileRows, operands.rows - 1);
+    const uint32_t bias = operands.bias.data != nullptr ? raw_bias(operands.bias, row) : 0;
+    const float row_scale = C::kFp8 ? operands.row_scales[row] : 1;
+    const int own_token = smaller<int>(token + threadIdx.x, operands.tokens - 1);
+    const float token_scale = C::kFp8 && !C::kRounds ? operands.token_scales[own_token] : 1;
     if constexpr (C::kRounds) {
       operands.unrounded_x.dtype == DType::kFloat16 ? round_x<Half>() : round_x<BFloat16>();
     }
 
     typename Loop::Position position;
     typename Loop::Sums sums;
-    loop_.accumulate(consumer, position, sums);
+    loop_.accumulate(consumer, loop_.first_job(), position, sums);
 
     ptx::sync_group<1, kConsumerThreads>();
     put(sums[0]);
+    constants()[threadIdx.x] = consumer == 0 ? row_scale : widen_bias(operands.bias.dtype, bias);
     if (!C::kRounds && threadIdx.x < C::kTokens) tail_.token_scales[threadIdx.x] = token_scale;
     ptx::sync_group<1, kConsumerThreads>();
     if (schedule_.cluster() > 1) meet_cluster();
-    if (feature < operands.rows) add_up(token, feature, features);
+    if (feature < operands.rows) add_up(token, feature);
     if (schedule_.cluster() > 1) meet_cluster();
   }
 
  private:
+  /// The rows' scales and then their bias, behind the sums.
+  __device__ __forceinline__ float* constants() const { return sums_ + C::kTokens * C::kPitch; }
+
   /// Warps share out the tokens. Each token's scale needs its whole row, but only this block's part
   /// of the depth is rounded.
   template <class T>
@@ -172,7 +161,7 @@ class JobBlock {
   }
 
   /// A warp takes a token at a time. Remote loads take long, so it has several in flight.
-  __device__ __forceinline__ void add_up(int first_token, int feature, const Features& features) {
+  __device__ __forceinline__ void add_up(int first_token, int feature) {
     constexpr int kBatch = C::kNarrow ? 1 : 4;
     constexpr int kPartsAtOnce = C::kNarrow ? kMostCluster : 4;
     const int parts = schedule_.parts;
@@ -180,9 +169,8 @@ class JobBlock {
     const int tokens = smaller(C::kTokens, args_.operands.tokens - first_token);
     const int side = loop_.rank() & (schedule_.sharers() - 1);
     const int own = schedule_.part(loop_.rank());
-    float bias[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bias[i] = widen_bias(args_.operands.bias.dtype, features.bias[i]);
+    const auto scales = Run<float>::at(constants() + threadIdx.x % kQuads * 4);
+    const auto bias = Run<float>::at(constants() + kTileRows + threadIdx.x % kQuads * 4);
 #pragma unroll 1
     for (int first = own * kConsumerWarps + threadIdx.x / kWarpThreads; first < tokens;
          first += kBatch * stride) {
@@ -216,8 +204,7 @@ class JobBlock {
         const float scale =
             C::kFp8 ? tail_.token_scales[smaller(first + i * stride, tokens - 1)] : 1;
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          total[i][j] = total[i][j] * scale * features.scales[j] + bias[j];
+        for (int j = 0; j < 4; ++j) total[i][j] = total[i][j] * scale * scales[j] + bias[j];
       }
       write(first_token + first, stride, first_token + tokens, feature, total);
     }
@@ -267,7 +254,7 @@ __global__ __launch_bounds__(C::kThreads,
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp >= kConsumerWarps) {
     if constexpr (!C::kNarrow) ptx::shrink_registers<40>();
-    block.assist(warp - kConsumerWarps);
+    block.produce();
   } else {
     if constexpr (!C::kNarrow) ptx::grow_registers<232>();
     block.consume(warp / kGroupWarps);
