@@ -92,7 +92,9 @@ def serving_plot(runs: Runs) -> Plot:
 def sparsity_plot(runs: Runs) -> Plot:
     block, fixed = entries = [runs["block"], runs["fixed"]]
     lines = _lines(block, r"(blocks of \d+), (?P<x>\d+)%", r"\1, the kernel alone")
-    lines |= _lines(fixed, r"unstructured (?P<x>\d+)%, both ways", "unstructured, both ways")
+    lines |= _lines(
+        fixed, r"unstructured (?P<x>\d+)%, forward and backward", "unstructured, both ways"
+    )
     lines["2:4, forward"] = [(50, round(case(fixed, "2:4, forward, geometric mean").speedup, 3))]
     title = f"Thousands of tokens in bf16, on {_cards(entries)}"
     return Plot("gpu-sparsity.png", title, ("sparsity, %", _SPEED), lines, entries)
@@ -102,7 +104,7 @@ def cpu_plot(runs: Runs) -> Plot:
     entries, lines = runs.every("cpu"), {}
     for entry in entries:
         lines |= _lines(
-            entry, r"unstructured (?P<x>\d+)%, 3072 x 768, both ways", entry.machine.name
+            entry, r"unstructured (?P<x>\d+)%, 3072 x 768, forward and backward", entry.machine.name
         )
     title = "Unstructured, forward and backward in fp32: 512 tokens, 3072 x 768"
     return Plot("cpu-sparsity.png", title, ("sparsity, %", _SPEED), lines, entries)

@@ -18,13 +18,17 @@ _HEADLINES = [
         "Llama-8B, 2:4, batch 1",
     ),
     ("A ViT-L MLP, forward and backward, plain 2:4", "mlp", "ViT-L, bf16"),
-    ("Blocks of 128 at 90%, forward and backward", "block", "blocks of 128, 90%, both ways"),
+    (
+        "Blocks of 128 at 90%, forward and backward",
+        "block",
+        "blocks of 128, 90%, forward and backward",
+    ),
     ("Unstructured 90%, 1 token", "few-tokens", "90%, 14336 x 4096, tokens 1"),
     ("Unstructured 90%, 32 tokens", "few-tokens", "90%, 14336 x 4096, tokens 32"),
     (
         "A small 2:4 layer, trained eagerly",
         "weak-spots",
-        "SemiSparseLinear, 256 x 256, both ways, 256 tokens, eager",
+        "SemiSparseLinear, 256 x 256, forward and backward, 256 tokens, eager",
     ),
 ]
 _BEST_RECIPE = "all layers, MVUE, FP8"

@@ -38,7 +38,7 @@ def run(timer: Timer) -> Iterator[Case]:
         mean = geometric_mean("the product, geometric mean", alone, floor=1.15, target=1.8)
         yield replace(mean, baseline=_TRITON)
 
-    with attempt(name := "blocks of 128, 90%, both ways"):
+    with attempt(name := "blocks of 128, 90%, forward and backward"):
         dense, sparse = layers(like, (SIDE, SIDE), Blocks(0.9, 128), bias=True)
         yield Case(name, time_both_ways(timer, dense, sparse, TRAINING_TOKENS), floor=3, target=5)
     for kind in (SparseInputLinear, SparseOutputLinear):
@@ -136,4 +136,5 @@ def _masked(timer: Timer, like: Tensor, kind: type[SparseInputLinear | SparseOut
     passes = Passes.random(like, (TRAINING_TOKENS, SIDE, SIDE))
     check_alike(SUBJECT, passes.run(sparse), passes.run(dense), 2 * torch.finfo(like.dtype).eps)
     times = passes.measure(timer, {"dense": dense, SUBJECT: sparse})
-    return Case(f"{kind.__name__}, blocks of 128, 90%, both ways", times, floor=2.5, target=4)
+    name = f"{kind.__name__}, blocks of 128, 90%, forward and backward"
+    return Case(name, times, floor=2.5, target=4)

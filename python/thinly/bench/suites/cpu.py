@@ -48,8 +48,9 @@ def run(timer: Timer, dlmc: Sequence[tuple[str, Csr]] = ()) -> Iterator[Case]:
         for name, rule, baseline, floor, target in _TRAINING:
             with attempt(f"{name}, {size}"):
                 times, note = _training(timer, shape, rule, baseline == CSR or floor > 1)
-                yield Case(f"{name}, {size}, both ways", times, baseline, floor, target, note)
-        with attempt(name := f"SemiSparseLinear, {size}, both ways"):
+                title = f"{name}, {size}, forward and backward"
+                yield Case(title, times, baseline, floor, target, note)
+        with attempt(name := f"SemiSparseLinear, {size}, forward and backward"):
             yield _semi_sparse(timer, shape, name)
         times = _inference(timer, [Random(0.9)(torch.empty(shape))], TOKENS)
         yield Case(f"unstructured 90%, {size}, forward", times, "dense", 2.8, 4.5)

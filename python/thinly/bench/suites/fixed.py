@@ -23,7 +23,7 @@ SIDE = 4096
 def run(timer: Timer) -> Iterator[Case]:
     like = torch.empty(0, device=timer.device, dtype=torch.bfloat16)
     for sparsity in (0.5, 0.7, 0.9, 0.95, 0.99):
-        with attempt(name := f"unstructured {sparsity:.0%}, both ways"):
+        with attempt(name := f"unstructured {sparsity:.0%}, forward and backward"):
             dense, sparse = layers(like, (SIDE, SIDE), Magnitude(sparsity), bias=True)
             times = time_both_ways(timer, dense, sparse, SIDE)
             target, kernel = 1.25 if sparsity >= 0.9 else 0.95, kernel_of(sparse, SIDE, like.dtype)

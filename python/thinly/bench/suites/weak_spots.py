@@ -20,7 +20,8 @@ def run(timer: Timer) -> Iterator[Case]:
     like = torch.empty(0, device=timer.device, dtype=torch.bfloat16)
     # The host's speed drifts, so the two sides take many short turns.
     turns = replace(timer, burst_seconds=timer.burst_seconds / 10, rounds=10 * timer.rounds)
-    passes, how = Passes.random(like, (SIDE, SIDE, SIDE)), f"both ways, {SIDE} tokens, eager"
+    passes = Passes.random(like, (SIDE, SIDE, SIDE))
+    how = f"forward and backward, {SIDE} tokens, eager"
 
     def beside(dense: nn.Module, recipe: thinly.Recipe | None = None) -> dict[str, float]:
         dense.to(like.device, like.dtype)
