@@ -26,6 +26,7 @@ struct Matrix {
   float* scale = nullptr;
   int64_t rows = 0;
   int64_t cols = 0;
+  bool each_row = false;  ///< Whether `scale` has one for each row.
 };
 
 /// A 2:4 matrix in records of 64 x 128. Null `values` is absent.
@@ -35,6 +36,7 @@ struct Packed {
   float* scale = nullptr;
   int64_t rows = 0;
   int64_t cols = 0;
+  bool each_row = false;  ///< Whether `scale` has one for each row.
 };
 
 /// Why the target cannot run FP8 products whose results have this dtype, or null. What is rounded

@@ -51,12 +51,13 @@ void check_workspace(Workspace workspace, int64_t needed) {
 }
 
 void check_packed(const char* name, const sparse::Weight& packed, int64_t rows, int64_t cols) {
-  const auto& [pattern, values, scale] = packed;
+  const sparse::Pattern& pattern = packed.pattern;
+  const VectorView& values = packed.values;
   check_shape(name, {.rows = pattern.rows, .cols = pattern.cols}, rows, cols);
   if (rows == 0 || cols == 0) return;
   require(values.data != nullptr && pattern.metadata != nullptr, name,
           " lacks its values or its metadata");
-  require(values.dtype != DType::kFloat8 || scale != nullptr, name, " lacks its scale");
+  require(values.dtype != DType::kFloat8 || packed.scales != nullptr, name, " lacks its scale");
   require(
       is_aligned(values.data, kBufferAlignment) && is_aligned(pattern.metadata, kBufferAlignment),
       name, " must be aligned to ", kBufferAlignment, " bytes");
