@@ -39,3 +39,13 @@ def rewritten(module: Any) -> Iterator[None]:
         hook.original_devices = {name: tensor.device for name, tensor in stored.items()}
         # A pattern stays where the layer runs, with all that derives from it.
         hook.offload_buffers = False
+
+
+def offload_like(module: nn.Module, other: Any) -> None:
+    """Offloads the module's own parameters to host memory, to run where `other` does."""
+    from accelerate import hooks  # type: ignore[import-untyped]
+
+    device = other._hf_hook.execution_device
+    stored = {name: p.detach().cpu() for name, p in module.named_parameters(recurse=False)}
+    hook = hooks.AlignDevicesHook(device, offload=True, weights_map=stored)
+    hooks.add_hook_to_module(module, hook)

@@ -38,7 +38,23 @@ def _on_module(parent: nn.Module, name: str, new: Any) -> None:
         )
     old: Any = parent._modules.get(name)
     if new is not None and _looks_dense(old) and _takes_over(new, old):
-        raise TypeError(_refusal(old, f"a {type(new).__name__} in its place"))
+        raise TypeError(_refusal(old._who(), f"a {type(new).__name__} in its place"))
+    # Only a module of the same kind could take the weights of experts over.
+    if new is not None and _masked_experts(old) and _holds_foreign_experts(new, old):
+        raise TypeError(_refusal(type(old).__name__, f"a {type(new).__name__} in its place"))
+
+
+def _masked_experts(module: Any) -> list[str]:
+    """The names of its 3-D Parameters that are masked on each call."""
+    recipes = getattr(module, "__dict__", {}).get("_recipes", {})
+    return list(recipes) if hasattr(type(module), "_masked_parameters") else []
+
+
+def _holds_foreign_experts(new: nn.Module, old: Any) -> bool:
+    if type(new) is old._dense_class or any(map(_masked_experts, new.modules())):
+        return False
+    names = (name for name, _ in (*new.named_parameters(), *new.named_buffers()))
+    return not any(map(_is_ours, new.modules())) and any("_proj" in name for name in names)
 
 
 def _takes_over(new: nn.Module, old: Any) -> bool:
@@ -67,15 +83,17 @@ def _may_hold_a_matrix(tensor: Tensor) -> bool:
 
 
 def _on_parameter(module: Any, name: str, new: Tensor | None) -> None:
-    if name != "weight" or new is None or not _looks_dense(module):
+    is_weight = name == "weight" and _looks_dense(module)
+    if new is None or not (is_weight or name in _masked_experts(module)):
         return
     # FSDP2 and the compiler have tensor classes of their own, which keep the values.
     if not type(new).__module__.startswith(("torch.", "thinly.")):
-        raise TypeError(_refusal(module, f"a {type(new).__name__} as its weight"))
+        who = module._who() if is_weight else type(module).__name__
+        raise TypeError(_refusal(who, f"a {type(new).__name__} as its {name}"))
 
 
-def _refusal(layer: Any, what: str) -> str:
+def _refusal(who: str, what: str) -> str:
     return (
-        f"thinly: {layer._who()} would lose its mask with {what}; call thinly.densify(model) "
+        f"thinly: {who} would lose its mask with {what}; call thinly.densify(model) "
         "before another library converts the model, or use thinly.prune and thinly.quantize"
     )

@@ -58,7 +58,7 @@ class Packed(Patterned):
                 f"but its pattern needs {shape}"
             )
 
-    def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
+    def _check_densify(self) -> None:
         if self._is_fsdp_managed_module:
             raise ValueError(
                 f"{self._who()}: FSDP2 cannot take a new weight; call thinly.save on every rank, "
@@ -66,6 +66,9 @@ class Packed(Patterned):
                 "layer's to_dense() on every rank"
             )
         self._check_own("bias" if "values" in self._buffers else "values", "densify")
+
+    def _prepare_densify(self, masked: bool, shared: SharedWeights) -> Callable[[], None]:
+        self._check_densify()
         weight, cls = self._dense_weight(), self._dense_class
         conv1d = issubclass(cls, conv1d_class() or ())
         dense = nn.Parameter(

@@ -41,20 +41,21 @@ def shard_like(tensor: Tensor, like: Any) -> Tensor:
 
 
 def in_whole_tiles(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """As little of a matrix as holds this rank's 4x4 tiles, detached, and the function that shards
-    something of that shape as the matrix is. Where shards cut tiles, every rank must make the call.
+    """As little of a matrix, or a stack of them, as holds this rank's 4x4 tiles, detached, and the
+    function that shards something of that shape alike. Where shards cut tiles, all ranks must call.
     """
     if not is_sharded(tensor):
         return tensor.detach(), lambda part: part
     from torch.distributed.tensor import DTensor, Shard
 
-    mesh, placements, multiples = tensor.device_mesh, tensor.placements, [4, 4]
+    mesh, placements = tensor.device_mesh, tensor.placements
+    multiples = [1] * (tensor.dim() - 2) + [4, 4]
     for size, placement in zip(mesh.shape, placements, strict=True):
         if type(placement) is Shard:
             multiples[placement.dim] *= size
     is_simple = all(type(each) is Shard or each.is_replicate() for each in placements)
     if is_simple and all(
-        m == 4 or s % m == 0 for s, m in zip(tensor.shape, multiples, strict=True)
+        m == 4 or s % m == 0 for s, m in zip(tensor.shape[-2:], multiples[-2:], strict=True)
     ):
 
         def placed(part: Tensor) -> Tensor:
