@@ -124,10 +124,24 @@ void quantise_rows(const Context& context, const Pattern& pattern, const VectorV
 
 // The operands of `linear`. Each converts from the forms in which it may come.
 
+/// Rows of x that lie together, each group with a weight of its own, as a mixture's experts have.
+/// Group g has the rows from `ends[g - 1]`, or 0, to `ends[g]`.
+///
+/// w is then one kTwoFour pattern, with the groups' rows stacked, and so are its scales and the
+/// bias. y has the columns of one group. A group with no rows is not read. Rows of x from the last
+/// end on have no effect, and those of y are not written. Ends that descend or lie outside x leave
+/// y unspecified, but nothing outside the operands is touched.
+struct Groups {
+  int64_t count = 0;              ///< Zero if x is not grouped.
+  const int32_t* ends = nullptr;  ///< On the operation's device. The host never reads a GPU's.
+};
+
 struct Input {
   MatrixView matrix;
   const float* scale = nullptr;
+  Groups groups;
 
+  Input(const MatrixView& x, const Groups& sorted) : matrix(x), groups(sorted) {}
   Input(const MatrixView& x) : matrix(x) {}
   Input(const MutableMatrixView& x) : matrix(x) {}
   Input(const fp8::Matrix& x)
@@ -175,6 +189,7 @@ struct Problem {
   std::array<Storage, 2> storage = {Storage::kOther, Storage::kOther};
   Encoding encoding = Encoding::kPlain;
   bool fused = false;  ///< It ends in a `fused::Epilogue`, which takes a packed weight.
+  int64_t groups = 0;  ///< `Groups::count`. `tokens` is then the rows of all groups together.
 
   static Problem of(const Input& x, const Weight& w, const Output& y);
   static Problem of_sampled(const MatrixView& lhs, const MatrixView& rhs);
@@ -199,6 +214,8 @@ enum class Kernel : int {
   kHopperFused,
   kHopperInPlace,  ///< Reads a kTwoFour pattern and its values where they lie, in 16 bits or FP8.
   kPortableFp8,
+  kCpuGroups,
+  kPortableGroups,
 };
 
 struct Plan {
@@ -215,7 +232,7 @@ struct Plan {
 
 /// All that a plan depends on. Planning searches and remembers nothing, so keep plans under these.
 struct Key {
-  std::array<int64_t, 7> words;
+  std::array<int64_t, 8> words;
 
   auto operator<=>(const Key&) const = default;
 

@@ -52,6 +52,24 @@ void tile(const Context& context, const MatrixView& matrix, Algorithm algorithm,
 void apply(const Context& context, const MatrixView& matrix, const uint8_t* tile_mask,
            const Outputs& outputs);
 
+/// Matrices of one shape, such as the weights of a mixture's experts.
+struct Stack {
+  MatrixView first;
+  int64_t count = 0;
+  int64_t stride = 0;  ///< From one to the next, in elements.
+};
+
+/// The arrays of a `sparse::Format::kTwoFour` pattern. On a GPU they start on a 16-byte boundary.
+struct Stored {
+  void* values = nullptr;
+  uint8_t* bitmask = nullptr;
+};
+
+/// Chooses each matrix's mask as `tile` does, and writes them as the weight of a grouped product,
+/// in `dtype`. `transposes` is optional, and gets the same for their transposes.
+void tile_stack(const Context& context, const Stack& stack, Algorithm algorithm, DType dtype,
+                const Stored& matrices, const Stored& transposes = {});
+
 /// Masked decay: adds `rate` times the entries that `tile` would prune to `grad`, a matrix of the
 /// same shape and dtype. `scale` is optional, lies on the device, and multiplies the rate.
 void add_pruned(const Context& context, const MatrixView& matrix, Algorithm algorithm, double rate,

@@ -23,6 +23,7 @@ struct LinearCall {
   const float* x_scale;
   const float* scales;
   const fused::Epilogue* epilogue;
+  Groups groups = {};
 };
 
 struct SampledCall {
@@ -53,6 +54,14 @@ struct TileCall {
   const uint8_t* given;
   DType dtype;  ///< Of the outputs.
   Outputs outputs;
+};
+
+struct StackCall {
+  Stack stack;
+  Algorithm algorithm;
+  DType dtype;
+  Stored matrices;
+  Stored transposes;
 };
 
 struct DecayCall {
@@ -90,6 +99,11 @@ namespace hidden {
 struct PassCall;
 }
 
+namespace routing {
+struct SortCall;
+struct PassCall;
+}  // namespace routing
+
 struct Kernels {
   void (*linear)(const Context&, const sparse::LinearCall&);
   void (*sampled)(const Context&, const sparse::SampledCall&);
@@ -97,6 +111,7 @@ struct Kernels {
   void (*column_sums)(const Context&, const MatrixView&, const MutableVectorView&, Workspace);
 
   void (*tile)(const Context&, const two_four::TileCall&);
+  void (*tile_stack)(const Context&, const two_four::StackCall&);
   void (*add_pruned)(const Context&, const two_four::DecayCall&);
   void (*unpack)(const Context&, const two_four::Packed&, const MutableMatrixView&);
   void (*sample)(const Context&, const two_four::SampleCall&);
@@ -110,6 +125,10 @@ struct Kernels {
   /// It may have no elements, since the maxima must still be written.
   void (*hidden_pass)(const Context&, const hidden::PassCall&);
   void (*sample_packed)(const Context&, const two_four::Packed&, const hidden::Sample&, Workspace);
+
+  /// It may have no pairs, since the ends must still be written.
+  void (*sort_pairs)(const Context&, const routing::SortCall&);
+  void (*routing_pass)(const Context&, const routing::PassCall&);
 
   // The CPU's alone. A row that is not finite gets a scale of NaN.
   void (*quantise_rows)(const Context&, const sparse::Pattern&, const VectorView&, void*,

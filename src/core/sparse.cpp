@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/kernels.h"
 #include "core/sparse_pattern.h"
+#include "formats/groups.h"
 
 namespace thinly::sparse {
 namespace {
@@ -76,7 +77,11 @@ void check_operands(const Context& context, const Input& x, const Weight& w, con
     check_shape("x", x.matrix, y.rows, pattern.cols);
     check_dtype("y", y.dtype, x.matrix.dtype);
   }
-  check_shape("y", y, y.rows, pattern.rows);
+  check_groups(pattern, x.groups.count);
+  require(x.groups.count == 0 ||
+              (x.groups.ends != nullptr && is_aligned(x.groups.ends, sizeof(int32_t))),
+          "the groups lack their ends");
+  check_shape("y", y, y.rows, group_rows(pattern, x.groups.count));
   const DType dtype = encoding == Encoding::kPlain ? y.dtype : DType::kFloat8;
   if (pattern.format == Format::kPacked) {
     check_packed("w", w, pattern.rows, pattern.cols);
@@ -134,7 +139,8 @@ Problem Problem::of(const Input& x, const Weight& w, const Output& y) {
                                                                   : Encoding::kFp8Rows;
   return {Product::kLinear, y.matrix.dtype,
           y.matrix.rows,    {storage_of(x.matrix), storage_of(y.matrix)},
-          encoding,         y.epilogue != nullptr};
+          encoding,         y.epilogue != nullptr,
+          x.groups.count};
 }
 
 Problem Problem::of_sampled(const MatrixView& lhs, const MatrixView& rhs) {
@@ -151,8 +157,9 @@ void linear(const Context& context, const Plan& plan, const Input& x, const Weig
   if (y.matrix.empty() && !problem.fused) return;
   const Pattern ready = with_offsets(context, w.pattern, workspace);
   kernels_of(context.device)
-      .linear(context, {plan, x.matrix, ready, w.values, bias.data == nullptr ? VectorView{} : bias,
-                        y.matrix, workspace, problem.encoding, x.scale, w.scales, y.epilogue});
+      .linear(context,
+              {plan, x.matrix, ready, w.values, bias.data == nullptr ? VectorView{} : bias,
+               y.matrix, workspace, problem.encoding, x.scale, w.scales, y.epilogue, x.groups});
 }
 
 void sampled(const Context& context, const Plan& plan, const Pattern& pattern,

@@ -165,6 +165,14 @@ void check_sizes(const Pattern& pattern) {
           pattern.slots, " values, but the pattern has room for ", slots);
 }
 
+void check_groups(const Pattern& pattern, int64_t count) {
+  if (count == 0) return;
+  require(count > 0 && count <= kMaxExtent && pattern.rows % count == 0, "the weight's ",
+          pattern.rows, " rows do not divide among ", count, " groups");
+  require(pattern.format == Format::kTwoFour && !pattern.flipped,
+          "groups take an unflipped 2:4 pattern");
+}
+
 void check_pattern(const Pattern& pattern) {
   check_sizes(pattern);
   require(pattern.format != Format::kPacked, "a packed matrix serves only `linear`: use unpack");

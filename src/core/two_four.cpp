@@ -11,6 +11,11 @@
 namespace thinly::two_four {
 namespace {
 
+void check_conversion(DType from, DType to) {
+  require(to == from || (size_of(to) == 2 && from != DType::kFloat64), "a ", name_of(from),
+          " matrix cannot be packed as ", name_of(to));
+}
+
 /// Returns the dtype that the outputs share.
 DType check_outputs(const Context& context, const MatrixView& matrix, const Outputs& outputs) {
   std::optional<DType> shared;
@@ -32,8 +37,7 @@ DType check_outputs(const Context& context, const MatrixView& matrix, const Outp
     share("the masked matrix", outputs.dense.dtype);
   }
   const DType dtype = shared.value_or(matrix.dtype);
-  require(dtype == matrix.dtype || (size_of(dtype) == 2 && matrix.dtype != DType::kFloat64), "a ",
-          name_of(matrix.dtype), " matrix cannot be packed as ", name_of(dtype));
+  check_conversion(matrix.dtype, dtype);
   return dtype;
 }
 
@@ -78,6 +82,30 @@ void apply(const Context& context, const MatrixView& matrix, const uint8_t* tile
            const Outputs& outputs) {
   require(matrix.empty() || tile_mask != nullptr, "the tile mask has no data");
   pass_over(context, matrix, Algorithm::kMagnitude, tile_mask, outputs);
+}
+
+void tile_stack(const Context& context, const Stack& stack, Algorithm algorithm, DType dtype,
+                const Stored& matrices, const Stored& transposes) {
+  check_algorithm(algorithm);
+  require(algorithm != Algorithm::kRows || transposes.values == nullptr,
+          "a mask on rows alone has no 2:4 transpose");
+  check_sides("the stack", stack.count, 1);
+  require(stack.stride >= 0, "the stack has a negative stride");
+  if (stack.count == 0) return;
+  check_matrix(context, "the stack's first matrix", stack.first);
+  check_arithmetic("the stack's values", dtype);
+  check_conversion(stack.first.dtype, dtype);
+  if (stack.first.empty()) return;
+  const auto check_room = [&](const Stored& room) {
+    const bool on_cpu = context.device == Device::kCpu;
+    require(room.values != nullptr && room.bitmask != nullptr &&
+                is_aligned(room.values, on_cpu ? size_of(dtype) : 16) &&
+                (on_cpu || is_aligned(room.bitmask, 16)),
+            "the stack's values or bitmask are missing, or not aligned");
+  };
+  check_room(matrices);
+  if (transposes.values != nullptr) check_room(transposes);
+  kernels_of(context.device).tile_stack(context, {stack, algorithm, dtype, matrices, transposes});
 }
 
 void add_pruned(const Context& context, const MatrixView& matrix, Algorithm algorithm, double rate,

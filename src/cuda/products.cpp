@@ -2,6 +2,7 @@
 #include "cuda/backend.h"
 #include "cuda/block/launchers.h"
 #include "cuda/dense/operands.h"
+#include "cuda/routing/launchers.h"
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
 #include "cuda/unstructured/launchers.h"
@@ -29,6 +30,8 @@ auto linear_launcher(Kernel kernel, Format format) {
       return two_four::in_place_linear;
     case Kernel::kPortableFp8:
       return two_four::portable_fp8_linear;
+    case Kernel::kPortableGroups:
+      return two_four::portable_groups_linear;
     case Kernel::kGpuCsr:
       return unstructured::csr_linear;
     default:
@@ -39,7 +42,10 @@ auto linear_launcher(Kernel kernel, Format format) {
 void linear(const Context& context, const LinearCall& given) {
   if (given.epilogue != nullptr) return two_four::fused_linear(context, given);
   LinearCall call = given;
-  if (call.pattern.slots == 0 || (!call.pattern.has_bitmask() && call.pattern.kept == 0)) {
+  if (call.pattern.slots == 0 && call.groups.count > 0) {
+    // Each group has a bias of its own, and this kernel takes any depth.
+    call.plan = {Kernel::kPortableGroups};
+  } else if (call.pattern.slots == 0 || (!call.pattern.has_bitmask() && call.pattern.kept == 0)) {
     fill_rows(context, call.bias, call.y);
     return;
   }
@@ -51,7 +57,7 @@ void linear(const Context& context, const LinearCall& given) {
     call.y.data = static_cast<std::byte*>(given.y.data) + bytes * call.y.row_stride;
     call.x.rows = call.y.rows = smaller(tokens - first, pass);
     const Task task = {target_of(Device::kCuda), call.pattern,
-                       Problem::of(call.x, {call.pattern, call.values}, call.y)};
+                       Problem::of({call.x, call.groups}, {call.pattern, call.values}, call.y)};
     linear_launcher(call.plan.kernel, call.pattern.format)(context, task, call);
   }
 }
@@ -88,6 +94,7 @@ const Kernels& kernels() {
                                        .convert = expand_or_gather,
                                        .column_sums = column_sums,
                                        .tile = two_four::tile,
+                                       .tile_stack = two_four::tile_stack,
                                        .add_pruned = two_four::add_pruned,
                                        .unpack = two_four::unpack,
                                        .sample = two_four::sample,
@@ -96,7 +103,9 @@ const Kernels& kernels() {
                                        .tile_in_fp8 = two_four::tile_in_fp8,
                                        .quantise_packed = two_four::quantise_packed,
                                        .hidden_pass = two_four::hidden_pass,
-                                       .sample_packed = two_four::sample_packed};
+                                       .sample_packed = two_four::sample_packed,
+                                       .sort_pairs = sort_pairs,
+                                       .routing_pass = routing_pass};
   return kKernels;
 }
 

@@ -7,6 +7,7 @@
 #include "plan/cpu.h"
 #include "plan/csr.h"
 #include "plan/few_tokens.h"
+#include "plan/groups.h"
 #include "plan/in_place.h"
 #include "plan/packed.h"
 
@@ -14,7 +15,8 @@ namespace thinly::sparse {
 namespace {
 
 std::span<const Variants* const> kernels_for(const Target& target) {
-  static constexpr std::array kCpu = {&cpu::kFewTokensVariants, &cpu::kPanelsVariants};
+  static constexpr std::array kCpu = {&cpu::kFewTokensVariants, &cpu::kPanelsVariants,
+                                      &cpu::kGroupsVariants};
   static constexpr std::array kGpu = {
       &cuda::kRowsVariants,
       &cuda::kGapsVariants,
@@ -22,6 +24,7 @@ std::span<const Variants* const> kernels_for(const Target& target) {
       &cuda::kFewTwoFourVariants,
       &cuda::two_four::in_place::kHopperVariants,
       &cuda::two_four::in_place::kPortableVariants,
+      &cuda::kGroupsVariants,
       &cuda::kPackingVariants,
       &cuda::kPackedVariants,
       &cuda::kFusedVariants,
@@ -57,6 +60,8 @@ Task checked_task(const Target& target, Pattern pattern, const Problem& problem)
               (problem.encoding == Encoding::kFp8Rows && pattern.format == Format::kTwoFour &&
                !pattern.flipped && forward),
           "float8 values serve only `linear`, packed or on an unflipped 2:4 pattern");
+  check_groups(pattern, problem.groups);
+  require(problem.groups == 0 || forward, "groups serve only `linear`");
   // The CPU's `Room` turns the pattern itself.
   if (problem.product == Product::kTransposed && !target.is_cpu()) {
     std::swap(pattern.rows, pattern.cols);
@@ -85,6 +90,7 @@ struct Candidate {
 
 std::optional<Candidate> candidate(Task task, const Variants& variants, int setting) {
   if (obstacle(task) != nullptr) return {};
+  if (variants.grouping == (task.is_grouped() ? Grouping::kNever : Grouping::kAlways)) return {};
   int64_t passes = 1;
   if (cuda::runs_in_passes(variants.kernel) && task.problem.tokens > cuda::kFewTokens) {
     passes = ceil_div(task.problem.tokens, cuda::kFewTokens);
@@ -160,7 +166,8 @@ Key key_of(const Target& target, const Pattern& pattern, const Problem& problem)
                    pattern.column_major_blocks, pattern.flipped, problem.product, problem.dtype,
                    problem.storage[0], problem.storage[1], problem.encoding, problem.fused),
            int64_t{target.multiprocessors} << 32 ^ pattern.block_rows << 16 ^ pattern.block_cols,
-           pattern.rows, pattern.cols, pattern.kept, pattern.slots, problem.tokens}};
+           pattern.rows, pattern.cols, pattern.kept, pattern.slots, problem.tokens,
+           problem.groups}};
 }
 
 size_t Key::Hash::operator()(const Key& key) const {
@@ -171,7 +178,8 @@ size_t Key::Hash::operator()(const Key& key) const {
 bool may_expand(const Pattern& pattern, const Problem& problem) {
   const bool too_large =
       pattern.format == Format::kCsr && pattern.rows * pattern.cols > kMostExpanded;
-  return !too_large && !pattern.flipped && problem.encoding == Encoding::kPlain && !problem.fused;
+  return !too_large && !pattern.flipped && problem.encoding == Encoding::kPlain && !problem.fused &&
+         problem.groups == 0;
 }
 
 Plan plan(const Target& target, const Pattern& pattern, const Problem& problem) {

@@ -6,6 +6,7 @@
 
 #include "cuda/dense/aligned.h"
 #include "cuda/limits.h"
+#include "formats/groups.h"
 #include "formats/sparse_layout.h"
 
 namespace thinly::sparse {
@@ -26,6 +27,10 @@ struct Task {
   }
   bool is_linear() const { return problem.product != Product::kSampled; }
   bool is_narrow() const { return size_of(problem.dtype) == 2; }
+  bool is_grouped() const { return problem.groups > 0; }
+
+  /// The columns of y: the pattern's rows, or those of one group.
+  int64_t features() const { return group_rows(pattern, problem.groups); }
   int element_bytes() const { return static_cast<int>(size_of(problem.dtype)); }
   double size() const {
     return static_cast<double>(pattern.rows) * static_cast<double>(pattern.cols);
@@ -59,12 +64,16 @@ struct Estimate {
   bool needs_csr = false;
 };
 
+/// Whether a kernel takes products with `Groups`.
+enum class Grouping : int { kNever, kAlways, kEither };
+
 /// One kernel. `estimate` is empty for a setting that cannot run the task.
 struct Variants {
   Kernel kernel;
   int settings;
   std::optional<Estimate> (*estimate)(const Task&, int setting);
   std::string (*describe)(const Target&, int setting);
+  Grouping grouping = Grouping::kNever;
 };
 
 }  // namespace thinly::sparse

@@ -47,6 +47,7 @@ std::string name_of(const Target& target, const Pattern& pattern, const Problem&
        << " product " << static_cast<int>(problem.product) << " " << name_of(problem.dtype)
        << " encoding " << static_cast<int>(problem.encoding) << (problem.fused ? " fused " : " ")
        << problem.tokens;
+  if (problem.groups > 0) name << " in " << problem.groups << " groups";
   return name.str();
 }
 

@@ -8,6 +8,7 @@ namespace {
 using sparse::Format;
 
 auto linear_kernel(const sparse::LinearCall& call) {
+  if (call.plan.kernel == sparse::Kernel::kCpuGroups) return grouped_linear;
   if (call.plan.kernel == sparse::Kernel::kCpuFewTokens) return few_tokens_linear;
   if (call.pattern.format == Format::kTwoFour || call.encoding != sparse::Encoding::kPlain)
     return records_linear;
@@ -32,6 +33,7 @@ const Kernels kKernels = {.linear = linear,
                           .convert = sparse_convert,
                           .column_sums = column_sums,
                           .tile = two_four_tile,
+                          .tile_stack = tile_stack,
                           .add_pruned = add_pruned,
                           .unpack = two_four_unpack,
                           .sample = two_four_sample,
@@ -41,6 +43,8 @@ const Kernels kKernels = {.linear = linear,
                           .quantise_packed = quantise_packed,
                           .hidden_pass = hidden_pass,
                           .sample_packed = sample_packed,
+                          .sort_pairs = sort_pairs,
+                          .routing_pass = routing_pass,
                           .quantise_rows = quantise_rows,
                           .count_rows = count_rows};
 

@@ -11,6 +11,7 @@ void block_linear(const Context& context, const sparse::LinearCall& call);
 void few_tokens_linear(const Context& context, const sparse::LinearCall& call);
 void packed_linear(const Context& context, const sparse::LinearCall& call);
 void records_linear(const Context& context, const sparse::LinearCall& call);
+void grouped_linear(const Context& context, const sparse::LinearCall& call);
 
 /// Works in place on a product that lies in the epilogue's result.
 void apply_epilogue(const Context& context, const fused::Epilogue& epilogue);
@@ -24,6 +25,7 @@ void column_sums(const Context& context, const MatrixView& matrix, const Mutable
                  Workspace workspace);
 
 void two_four_tile(const Context& context, const two_four::TileCall& call);
+void tile_stack(const Context& context, const two_four::StackCall& call);
 void add_pruned(const Context& context, const two_four::DecayCall& call);
 void two_four_unpack(const Context& context, const two_four::Packed& packed,
                      const MutableMatrixView& dense);
@@ -43,5 +45,8 @@ void quantise_rows(const Context& context, const sparse::Pattern& pattern, const
 void hidden_pass(const Context& context, const hidden::PassCall& call);
 void sample_packed(const Context& context, const two_four::Packed& from,
                    const hidden::Sample& sample, Workspace workspace);
+
+void sort_pairs(const Context& context, const routing::SortCall& call);
+void routing_pass(const Context& context, const routing::PassCall& call);
 
 }  // namespace thinly::cpu::THINLY_ISA

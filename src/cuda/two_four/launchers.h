@@ -11,6 +11,7 @@ using namespace thinly::two_four;
 void rows_linear(const Context& context, const Task& task, const LinearCall& call);
 void in_place_linear(const Context& context, const Task& task, const LinearCall& call);
 void portable_fp8_linear(const Context& context, const Task& task, const LinearCall& call);
+void portable_groups_linear(const Context& context, const Task& task, const LinearCall& call);
 void few_tokens_linear(const Context& context, const Task& task, const LinearCall& call);
 void packing_linear(const Context& context, const Task& task, const LinearCall& call);
 void packed_linear(const Context& context, const Task& task, const LinearCall& call);
@@ -25,6 +26,7 @@ void pack(const Context& context, const Pattern& pattern, const VectorView& valu
           const MutablePacked& packed);
 
 void tile(const Context& context, const TileCall& call);
+void tile_stack(const Context& context, const StackCall& call);
 void add_pruned(const Context& context, const DecayCall& call);
 void unpack(const Context& context, const Packed& packed, const MutableMatrixView& dense);
 /// `x` must be row-major.
