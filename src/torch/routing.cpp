@@ -122,7 +122,7 @@ Tensor combined(const Call& call, const Routes& routes, const Tensor& rows,
 Tensor gated(const Tensor& hidden, const std::optional<Tensor>& grad, int64_t activation,
              bool clamped, double alpha, double limit) {
   const Call call(hidden);
-  const routing::Gate gate = {named(kActivations, activation), clamped, alpha, limit};
+  const routing::Gate gate = {named(kFunctions, activation), clamped, alpha, limit};
   const MatrixView from = matrix_of(hidden);
   Tensor result = call.empty({from.rows, grad ? from.cols : from.cols / 2}, from.dtype);
   if (grad) {

@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import Phase, assume, given, note, seed, settings
 
+import grouped_kernels
 import pattern_kernels
 import two_four_kernels
 from backends import CPUS, GPUS, forced, marks_of
@@ -34,6 +35,9 @@ CHECKS = {
     "blocks": pattern_kernels.check_blocks,
     "masked_tokens": pattern_kernels.check_masked_tokens,
     "csr": pattern_kernels.check_csr,
+    "grouped": grouped_kernels.check_grouped,
+    "stack_tile": grouped_kernels.check_stack_tile,
+    "routing": grouped_kernels.check_routing,
 }
 SHARD = 100
 NARROW = ["bfloat16", "float16"]
