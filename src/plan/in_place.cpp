@@ -13,6 +13,28 @@ bool is_quantised(const Task& task) { return task.is(Format::kTwoFour, Encoding:
 
 int64_t chunks_of(const Task& task) { return ceil_div(task.pattern.cols, kChunkCols); }
 
+/// How many groups are likely to have tokens. Without groups, all tokens form one.
+int64_t busy_groups(const Task& task) {
+  if (!task.is_grouped()) return 1;
+  const auto groups = static_cast<double>(task.problem.groups);
+  const double idle = std::exp(-static_cast<double>(task.problem.tokens) / groups);
+  return std::max<int64_t>(std::llround(groups * (1 - idle)), 1);
+}
+
+/// The columns of tiles that are likely. A group's last is half empty on average.
+int64_t likely_columns(const Task& task, int width) {
+  const int64_t busy = busy_groups(task);
+  const int64_t full = ceil_div(task.problem.tokens, width);
+  return task.is_grouped() ? std::max(busy, full + busy / 2) : full;
+}
+
+Schedule schedule_with(const Task& task, const Setting& setting, int64_t columns) {
+  const int64_t rows = ceil_div(task.features(), kTileRows);
+  require(rows * columns <= kMaxExtent / kMostCluster, "a result of ", task.problem.tokens, " x ",
+          task.features(), " is too large for one call");
+  return Schedule::of(rows, columns, kBandRows / kTileRows, setting.sharing, setting.parts);
+}
+
 /// The padded copies of the values and the bits.
 int64_t padded_bytes(const Task& task) {
   const RowBytes stored = RowBytes::stored(task);
@@ -39,6 +61,10 @@ bool can_run(const Task& task, const Setting& setting) {
   if (setting.parts > chunks || (tile.is_narrow() && setting.sharing != Sharing::kNothing)) {
     return false;
   }
+  if (task.is_grouped()) {
+    return task.problem.groups <= kMostGroups && !tile.rounds &&
+           setting.sharing != Sharing::kWeights;
+  }
   return !tile.rounds || (is_quantised(task) && task.is_narrow() &&
                           task.problem.tokens <= tile.tokens && task.pattern.cols % 8 == 0 &&
                           ceil_div(chunks, setting.parts) * kChunkCols <= kMostRoundedCols);
@@ -46,10 +72,11 @@ bool can_run(const Task& task, const Setting& setting) {
 
 /// Leaves out the settings that could never win, which `tune` would otherwise have to time.
 bool is_plausible(const Task& task, const Setting& setting) {
-  const int64_t tokens = task.problem.tokens;
+  const int64_t tokens = ceil_div(task.problem.tokens, busy_groups(task));
+  const int64_t most_tokens = smaller(task.problem.tokens, 4 * tokens);
   const int width = kTiles.at(setting.tile).tokens;
-  const int64_t tiles = ceil_div(task.pattern.rows, kTileRows) * ceil_div(tokens, width);
-  return width < std::max<int64_t>(2 * tokens, 16) && (width >= 128 || tokens <= 4 * width) &&
+  const int64_t tiles = ceil_div(task.features(), kTileRows) * likely_columns(task, width);
+  return width < std::max<int64_t>(2 * most_tokens, 16) && (width >= 128 || tokens <= 4 * width) &&
          (setting.sharing != Sharing::kWeights || tokens > width) &&
          (setting.parts == 1 || tiles * setting.parts <= 3 * int64_t{task.target.multiprocessors});
 }
@@ -83,13 +110,15 @@ double rounding_microseconds(const Task& task, const Tile& tile) {
 
 double hopper_microseconds(const Task& task, const Setting& setting) {
   const Tile tile = kTiles.at(setting.tile);
-  const Schedule schedule = setting.schedule(task);
+  const Schedule schedule = schedule_with(task, setting, likely_columns(task, tile.tokens));
   const int places = resident_clusters(task.target, tile, schedule.cluster());
   const auto waves = static_cast<double>(ceil_div(schedule.jobs(), places));
   const double running = waves * static_cast<double>(ceil_div(chunks_of(task), setting.parts)) *
                          chunk_microseconds(task, tile, schedule);
-  const double streaming = task.moving(task.size() * (is_quantised(task) ? 0.625 : 1.125)) * 1.16;
-  const auto tokens = static_cast<double>(smaller(task.problem.tokens, tile.tokens));
+  const auto read = static_cast<double>(busy_groups(task) * task.features() * task.pattern.cols);
+  const double streaming = task.moving(read * (is_quantised(task) ? 0.625 : 1.125)) * 1.16;
+  const auto tokens =
+      static_cast<double>(smaller(ceil_div(task.problem.tokens, busy_groups(task)), tile.tokens));
   const double ending =
       setting.parts > 1 ? 0.12 + 0.21 * setting.parts + 0.017 * tokens : 0.0086 * tokens;
   // The two limits overlap, but not wholly.
@@ -126,11 +155,11 @@ std::optional<Estimate> estimate_portable(const Task& task, int /*setting*/) {
 }  // namespace
 
 Schedule Setting::schedule(const Task& task) const {
-  const int64_t rows = ceil_div(task.pattern.rows, kTileRows);
-  const int64_t columns = ceil_div(task.problem.tokens, kTiles.at(tile).tokens);
-  require(rows * columns <= kMaxExtent / kMostCluster, "a result of ", task.problem.tokens, " x ",
-          task.pattern.rows, " is too large for one call");
-  return Schedule::of(rows, columns, kBandRows / kTileRows, sharing, parts);
+  const int width = kTiles.at(tile).tokens;
+  const int64_t tokens = task.problem.tokens;
+  return schedule_with(task, *this,
+                       task.is_grouped() ? most_columns(task.problem.groups, tokens, width)
+                                         : ceil_div(tokens, width));
 }
 
 RowBytes RowBytes::stored(const Task& task) {
@@ -146,7 +175,7 @@ RowBytes RowBytes::read(const Task& task) {
 }
 
 const Variants kHopperVariants = {Kernel::kHopperInPlace, Setting::kCount, estimate_hopper,
-                                  describe_hopper};
+                                  describe_hopper, Grouping::kEither};
 
 const Variants kPortableVariants = {
     Kernel::kPortableFp8, 1, estimate_portable,

@@ -43,6 +43,40 @@ TEST(Schedule, VisitsEachTileOnceAndPartnersShareTheirOperand) {
   }
 }
 
+TEST(Schedule, VisitsEachTileOfEachGroupOnce) {
+  constexpr int kRows = 6;
+  constexpr int kWidth = 8;
+  const std::vector<int> counts = {0, 17, 0, 0, 8, 1, 40, 0, 9, 0};
+  for (int groups = 1; groups <= std::ssize(counts); ++groups) {
+    cuda::GroupTable table = {};
+    std::multiset<std::array<int, 3>> expected;
+    int end = 0;
+    int columns = 0;
+    for (int group = 0; group < groups; ++group) {
+      const int first = end;
+      table.ends[group] = end += counts[group];
+      for (int token = first; token < end; token += kWidth, ++columns) {
+        for (int row = 0; row < kRows; ++row) expected.insert({group, row, token});
+      }
+      table.columns[group] = columns;
+    }
+    const int64_t most = cuda::most_columns(groups, end, kWidth);
+    EXPECT_LE(columns, most);
+    for (const Sharing sharing : {Sharing::kNothing, Sharing::kX}) {
+      const Schedule schedule = Schedule::of(kRows, most, 4, sharing);
+      std::multiset<std::array<int, 3>> seen;
+      for (int job = 0; job < table.jobs(schedule, groups); ++job) {
+        for (int rank = 0; rank < schedule.sharers(); ++rank) {
+          const auto [tile, group, tokens] = table.tile(schedule, groups, job, rank);
+          EXPECT_EQ(tokens.size(), counts[group]);
+          seen.insert({group, tile.row, tokens.first + tile.column * kWidth});
+        }
+      }
+      EXPECT_EQ(seen, expected);
+    }
+  }
+}
+
 TEST(Schedule, ADivisorIsExact) {
   constexpr int kLargest = std::numeric_limits<int>::max();
   for (const int divisor : {1, 2, 3, 7, 32, 1000, 65537, kLargest / 3, kLargest}) {

@@ -61,10 +61,11 @@ struct Span {
 struct Schedule {
   Sharing sharing;
   int rows;     ///< Of jobs, along the weight's rows.
-  int columns;  ///< Of jobs, along the tokens.
+  int columns;  ///< Of jobs, along the tokens. With groups, the most that there can be.
   int band;
   int parts;
   Divisor by_parts = Divisor(parts);
+  Divisor by_rows = Divisor(rows);
   Divisor by_band = Divisor(band);
   Divisor by_last_band = Divisor(rows % band);
   Divisor by_band_jobs = Divisor(int64_t{band} * columns);
@@ -101,14 +102,61 @@ struct Schedule {
   }
 
   THINLY_INLINE constexpr TileIndex tile(int job, int rank) const {
-    const int first = job / by_band_jobs * band;
+    return tile_in_band(job / by_band_jobs * band, job, rank, columns);
+  }
+
+  /// The same for a job that is counted from the start of a group with so many columns.
+  THINLY_INLINE constexpr TileIndex tile_of_group(int job, int rank, int group_columns) const {
+    return tile_in_band(job / by_band / group_columns * band, job, rank, group_columns);
+  }
+
+  THINLY_INLINE constexpr TileIndex tile_in_band(int first, int job, int rank, int width) const {
     const int height = smaller(band, rows - first);
-    const int within = job - first * columns;
+    const int within = job - first * width;
     const int column = within / (height == band ? by_band : by_last_band);
     const int row = first + within - column * height;
     return {sharing == Sharing::kX ? 2 * row + (rank & 1) : row,
             sharing == Sharing::kWeights ? 2 * column + (rank & 1) : column};
   }
 };
+
+inline constexpr int kMostGroups = 512;
+
+/// A tile within one group of tokens.
+struct GroupTile {
+  TileIndex tile;
+  int group;
+  Span tokens;  ///< All of the group's.
+};
+
+/// Running totals over the groups, which each block works out from their ends. Groups take the
+/// jobs in turn, and one with no tokens gets none. Blocks do not share weights under groups.
+struct GroupTable {
+  int ends[kMostGroups];
+  int columns[kMostGroups];
+
+  THINLY_INLINE constexpr int jobs(const Schedule& schedule, int groups) const {
+    return schedule.rows * columns[groups - 1];
+  }
+
+  THINLY_INLINE constexpr GroupTile tile(const Schedule& schedule, int groups, int job,
+                                         int rank) const {
+    const int column = job / schedule.by_rows;
+    int group = 0;
+    for (int left = groups; left > 1; left -= left / 2) {
+      if (columns[group + left / 2 - 1] <= column) group += left / 2;
+    }
+    const int before = group == 0 ? 0 : columns[group - 1];
+    return {schedule.tile_of_group(job - before * schedule.rows, rank, columns[group] - before),
+            group,
+            {group == 0 ? 0 : ends[group - 1], ends[group]}};
+  }
+};
+
+/// The most columns of tiles that groups can have, when they hold so many tokens in all.
+constexpr int64_t most_columns(int64_t groups, int64_t tokens, int64_t tile_tokens) {
+  const int64_t used = smaller(groups, tokens);
+  return used + (tokens - used) / tile_tokens;
+}
 
 }  // namespace thinly::cuda

@@ -112,11 +112,11 @@ struct Ring {
 
 /// Calls `body(job, parity of the count of this block's jobs so far)`. Jobs have the whole depth.
 template <class Body>
-__device__ __forceinline__ void for_each_job_of(const Schedule& schedule, const Body& body) {
+__device__ __forceinline__ void for_each_job_of(const Schedule& schedule, int jobs,
+                                                const Body& body) {
   const int shift = schedule.sharers() - 1;
   uint32_t parity = 0;
-  for (int job = blockIdx.x >> shift; job < schedule.jobs();
-       job += gridDim.x >> shift, parity ^= 1) {
+  for (int job = blockIdx.x >> shift; job < jobs; job += gridDim.x >> shift, parity ^= 1) {
     body(job, parity);
   }
 }

@@ -66,6 +66,18 @@ struct Staging {
                 piece(slab, part));
     }
   }
+
+  /// The same for a row-major result, whose tokens from `end` on are left alone.
+  __device__ __forceinline__ void store_before(int end, int slab, const CUtensorMap& cut_result,
+                                               int feature, int token) const {
+#pragma unroll
+    for (int part = 0; part < kSlabPieces; ++part, token += kPieceTokens) {
+      if (token < end) {
+        store_cut_box<kPieceTokens>(cut_result, token, feature, smaller(end - token, kPieceTokens),
+                                    piece(slab, part));
+      }
+    }
+  }
 };
 
 }  // namespace thinly::cuda

@@ -29,6 +29,7 @@ struct Source {
   int64_t cols;
   int64_t pitch;
   CUtensorMapDataType type;
+  int64_t windows = 0;  ///< If any, a third dimension in which the matrix moves on a row at a time.
 
   static Source of(const MatrixView& matrix) {
     const int64_t size = size_of(matrix.dtype);
@@ -39,15 +40,18 @@ struct Source {
 
 CUtensorMap encoded(const Source& matrix, int box_rows, int box_cols, CUtensorMapSwizzle swizzle) {
   const std::array sizes = {static_cast<cuuint64_t>(matrix.cols),
-                            static_cast<cuuint64_t>(matrix.rows)};
+                            static_cast<cuuint64_t>(matrix.rows),
+                            static_cast<cuuint64_t>(matrix.windows)};
   const auto pitch = static_cast<cuuint64_t>(matrix.pitch);
-  const std::array box = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> every_element = {1, 1};
+  const std::array pitches = {pitch, pitch};
+  const std::array box = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1U};
+  const std::array<cuuint32_t, 3> every_element = {1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder()(&map, matrix.type, 2, const_cast<void*>(matrix.data), sizes.data(), &pitch,
-                     box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoder()(&map, matrix.type, matrix.windows == 0 ? 2 : 3, const_cast<void*>(matrix.data),
+                     sizes.data(), pitches.data(), box.data(), every_element.data(),
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -68,6 +72,15 @@ CUtensorMap tensor_map(const MatrixView& matrix, int box_rows, int box_cols) {
       box_cols == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   return encoded(Source::of(matrix), box_rows, box_cols,
                  box_cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : narrow);
+}
+
+CUtensorMap cut_tensor_map(const MatrixView& matrix, int box_rows) {
+  Source source = Source::of(matrix);
+  // The first windows begin before the matrix, where no box reaches.
+  source.data = static_cast<const std::byte*>(source.data) - box_rows * source.pitch;
+  source.windows = source.rows + 1;
+  source.rows = box_rows;
+  return encoded(source, box_rows, 64, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 CUtensorMap plain_tensor_map(const MatrixView& matrix, int box_rows, int box_cols) {

@@ -67,6 +67,14 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int row, int c
   ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, corner, from);
 }
 
+/// Stores the first `count` rows of a box through a `cut_tensor_map`.
+template <int kBoxRows>
+__device__ __forceinline__ void store_cut_box(const CUtensorMap& map, int row, int col, int count,
+                                              const void* from) {
+  const int32_t corner[3] = {col, kBoxRows - count, row + count};
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, corner, from);
+}
+
 /// Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void drain_stores() {
   ptx::cp_async_bulk_commit_group();

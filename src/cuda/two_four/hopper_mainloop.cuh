@@ -100,7 +100,7 @@ class Mainloop {
 
   template <class Body>
   __device__ __forceinline__ void for_each_job(const Body& body) const {
-    for_each_job_of(args_.schedule, body);
+    for_each_job_of(args_.schedule, args_.schedule.jobs(), body);
   }
 
   __device__ __forceinline__ Corner corner(int job) const {

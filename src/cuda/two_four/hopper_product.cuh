@@ -22,6 +22,7 @@ struct ProductArguments {
   LoopOperands operands;
   CUtensorMap y;
   bool y_row_major;
+  bool y_is_cut;  ///< A tile may reach into the next group's tokens, so y is a `cut_tensor_map`.
 };
 
 template <class S>
@@ -105,13 +106,19 @@ class ProductBlock {
   __device__ __forceinline__ void store(int consumer) {
     Position position;
     loop_.for_each_job([&](int job, uint32_t parity) {
-      const auto [slab, token] = loop_.corner(job);
+      const auto corner = loop_.corner(job);
       position.skip(loop_.steps() + consumer);
 #pragma unroll
       for (int i = 0; i < C::kSlabs; ++i) {
         barriers_.staged[consumer][i].wait(parity);
-        const int feature = (slab + consumer * C::kSlabs + i) * kRecordSide;
-        stager(consumer, position).store(i, args_.y, args_.y_row_major, feature, token);
+        const int feature = (corner.slab + consumer * C::kSlabs + i) * kRecordSide;
+        if constexpr (requires { corner.end; }) {
+          if (args_.y_is_cut) {
+            stager(consumer, position).store_before(corner.end, i, args_.y, feature, corner.token);
+            continue;
+          }
+        }
+        stager(consumer, position).store(i, args_.y, args_.y_row_major, feature, corner.token);
       }
       drain_stores();
       for (int rank = 0; rank < loop_.sharers(); ++rank) {
@@ -167,15 +174,16 @@ __global__ __launch_bounds__(C::kThreads, 1) void product(
 
 template <class S>
 void launch_shape(const Context& context, const typename S::Arguments& operands,
-                  const MutableMatrixView& y) {
+                  const MutableMatrixView& y, bool cut = false) {
   using C = ProductConfig<S>;
   const bool row_major = storage_of(y) == Storage::kRowMajor;
-  const CUtensorMap map =
-      row_major ? tensor_map(y, C::Stager::kPieceTokens) : tensor_map(y.t(), kRecordSide);
+  const CUtensorMap map = cut         ? cut_tensor_map(y, C::Stager::kPieceTokens)
+                          : row_major ? tensor_map(y, C::Stager::kPieceTokens)
+                                      : tensor_map(y.t(), kRecordSide);
   const LaunchShape shape = {persistent_blocks(operands.schedule), C::kThreads, C::kSharedBytes,
                              operands.schedule.cluster()};
   launch<product<C>>(context, shape,
-                     ProductArguments<typename S::Arguments>{operands, map, row_major});
+                     ProductArguments<typename S::Arguments>{operands, map, row_major, cut});
 }
 
 template <class T, bool kFp8, int kTile = 0>

@@ -60,7 +60,10 @@ void in_place_linear(const Context& context, const Task& task, const LinearCall&
       .row_scales = call.scales,
       .bias = call.bias,
       .schedule = setting.schedule(task),
-      .rows = static_cast<int>(call.y.cols),
+      .ends = call.groups.ends,
+      .groups = static_cast<int>(call.groups.count),
+      .rows = static_cast<int>(call.pattern.rows),
+      .features = static_cast<int>(call.y.cols),
       .tokens = static_cast<int>(call.y.rows),
       .chunks = static_cast<int>(ceil_div(call.x.cols, kChunkCols)),
   };

@@ -18,7 +18,10 @@ struct Operands {
   const float* row_scales;
   VectorView bias;
   Schedule schedule;
-  int rows;
+  const int32_t* ends;
+  int groups;    ///< Zero if there are none.
+  int rows;      ///< Of all groups.
+  int features;  ///< The rows of one.
   int tokens;
   int chunks;
 };

@@ -13,6 +13,7 @@
 
 #include "cuda/pipeline/bias.cuh"
 #include "cuda/pipeline/carry.cuh"
+#include "cuda/pipeline/group_table.cuh"
 #include "cuda/pipeline/tma.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/two_four/in_place_bits.cuh"
@@ -51,8 +52,8 @@ struct Shape {
   static constexpr int kSlotBytes = kValueBytes + kStepBoxes * kBoxBytes;
   static constexpr int kBufferBytes = kTileRows * kChunkBitsBytes;
 
-  /// An x that the block has rounded stays whole, behind the buffers.
-  static constexpr int kResidentBytes = kRounds ? kTokens * kMostRoundedCols : 0;
+  /// Behind the buffers lies all of an x that the block has rounded, or else the groups' table.
+  static constexpr int kResidentBytes = kRounds ? kTokens * kMostRoundedCols : sizeof(GroupTable);
 
   /// Enough that a chunk's bits last until the slot of its first step is released.
   static constexpr int buffers(int slots) { return ceil_div(slots, kChunkSteps) + 1; }
@@ -83,8 +84,11 @@ class Mainloop {
   };
 
   struct Corner {
-    int slab;
+    int slab;  ///< Of y's features.
     int token;
+    int end;     ///< Of the tokens that the tile's weights apply to.
+    int row;     ///< Of the weights, whose groups are stacked.
+    bool alone;  ///< No other job reads these weights.
   };
 
   __device__ __forceinline__ Mainloop(const Operands& operands, std::byte* shared,
@@ -102,6 +106,9 @@ class Mainloop {
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (threadIdx.x == kConsumerThreads) {
       fetch_early();
+    } else if (is_grouped() && threadIdx.x / kWarpThreads == 1) {
+      ptx::wait_for_previous_kernel();
+      fill<C::kTokens>(table(), args_.ends, args_.groups, args_.tokens);
     }
     sharers() > 1 ? cluster_sync() : __syncthreads();
     if (!C::kNarrow && threadIdx.x / kGroupThreads == 1) pass_turn(1);
@@ -109,6 +116,9 @@ class Mainloop {
 
   __device__ __forceinline__ int sharers() const { return args_.schedule.sharers(); }
   __device__ __forceinline__ int first_job() const { return args_.schedule.first_job(blockIdx.x); }
+  __device__ __forceinline__ int jobs() const {
+    return is_grouped() ? table().jobs(args_.schedule, args_.groups) : args_.schedule.jobs();
+  }
   __device__ __forceinline__ int rank() const { return rank_; }
   __device__ __forceinline__ Span chunks() const {
     return args_.schedule.depth(rank_, args_.chunks);
@@ -122,24 +132,29 @@ class Mainloop {
 
   template <class Body>
   __device__ __forceinline__ void for_each_job(const Body& body) const {
-    for_each_job_of(args_.schedule, body);
+    for_each_job_of(args_.schedule, jobs(), body);
   }
 
   __device__ __forceinline__ Corner corner(int job) const {
-    const TileIndex tile = args_.schedule.tile(job, rank_);
-    return {tile.row * kConsumers, tile.column * C::kTokens};
+    const auto [tile, group, tokens] =
+        is_grouped() ? table().tile(args_.schedule, args_.groups, job, rank_)
+                     : GroupTile{args_.schedule.tile(job, rank_), 0, {0, args_.tokens}};
+    const int job_tokens =
+        args_.schedule.sharing == Sharing::kWeights ? 2 * C::kTokens : C::kTokens;
+    return {tile.row * kConsumers, tokens.first + tile.column * C::kTokens, tokens.last,
+            group * args_.features + tile.row * kTileRows, tokens.size() <= job_tokens};
   }
 
   /// The producer's part of a job. Of an operand that is shared, each block loads half for both.
   __device__ __forceinline__ void load(int job, Position& position) {
-    const auto [slab, token] = corner(job);
+    const Corner place = corner(job);
     const auto pair = static_cast<uint16_t>(kBothBlocks << (rank_ & ~1));
     const uint16_t w_blocks = args_.schedule.sharing == Sharing::kWeights ? pair : 0;
     const uint16_t x_blocks = args_.schedule.sharing == Sharing::kX ? pair : 0;
     const int skipped_tokens = x_blocks != 0 ? (rank_ & 1) * C::kTokens / 2 : 0;
-    const int row = ptx::settled(slab * kRecordSide + skipped_rows());
+    const int row = ptx::settled(place.row + skipped_rows());
     // Weights that are read once should be the first to leave L2.
-    const uint64_t w_policy = args_.schedule.columns == 1 ? kEvictFirst : kEvictNormal;
+    const uint64_t w_policy = place.alone ? kEvictFirst : kEvictNormal;
     const Span span = chunks();
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
@@ -159,7 +174,7 @@ class Mainloop {
       std::byte* x = slot(position) + C::kValueBytes + skipped_tokens * kBoxRowBytes;
 #pragma unroll
       for (int box = 0; box < C::kStepBoxes; ++box) {
-        load_box(x + box * C::kBoxBytes, args_.x, token + skipped_tokens,
+        load_box(x + box * C::kBoxBytes, args_.x, place.token + skipped_tokens,
                  (step * C::kStepBoxes + box) * kBoxRowBytes, landed, x_blocks, kEvictNormal);
       }
       position.advance();
@@ -167,13 +182,12 @@ class Mainloop {
   }
 
   /// A consumer's part, without scales or bias.
-  __device__ __forceinline__ void accumulate(int consumer, int job, Position& position,
+  __device__ __forceinline__ void accumulate(int consumer, const Corner& place, Position& position,
                                              Sums& sums) {
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
     const int count = chunks().size();
     // Rows past the edge have no bits. They are given some, to spare them the clearing.
-    const uint32_t filler =
-        corner(job).slab * kRecordSide + 16 * warp < args_.rows ? 0 : 0x33333333;
+    const uint32_t filler = place.row + 16 * warp < args_.rows ? 0 : 0x33333333;
     Carry<1, C::kTokens / 2> carry;
 #pragma unroll
     for (int i = 0; i < C::kTokens / 2; ++i) sums[0][i] = 0;
@@ -203,22 +217,23 @@ class Mainloop {
   __device__ __forceinline__ void multiply(int consumer, int job, Position& position,
                                            Result& result) {
     constexpr int kHeld = C::kTokens / (2 * kWarpThreads);
-    const auto [slab, token] = corner(job);
-    const int feature = (slab + consumer) * kRecordSide;
+    const Corner place = corner(job);
+    const int row = place.row + consumer * kRecordSide;
     ThreadBias<1> bias = {};
     ThreadBias<1> row_scales = {};
     float token_scales[kHeld][2] = {};
     ptx::wait_for_previous_kernel();
-    if (args_.bias.data != nullptr) bias.load(args_.bias, feature);
+    if (args_.bias.data != nullptr) bias.load(args_.bias, row);
     if constexpr (C::kFp8) {
-      row_scales.load({args_.row_scales, DType::kFloat32, args_.rows}, feature);
+      row_scales.load({args_.row_scales, DType::kFloat32, args_.rows}, row);
 #pragma unroll
       for (int i = 0; i < 2 * kHeld; ++i) {
-        const int mine = token + 2 * (i / 2 * kWarpThreads + threadIdx.x % kWarpThreads) + i % 2;
+        const int mine =
+            place.token + 2 * (i / 2 * kWarpThreads + threadIdx.x % kWarpThreads) + i % 2;
         token_scales[i / 2][i % 2] = args_.token_scales[smaller(mine, args_.tokens - 1)];
       }
     }
-    accumulate(consumer, job, position, result.sums);
+    accumulate(consumer, place, position, result.sums);
     bias.widen_into(args_.bias.dtype, result.bias);
     if constexpr (C::kFp8) {
 #pragma unroll
@@ -236,6 +251,12 @@ class Mainloop {
   }
 
  private:
+  __device__ __forceinline__ bool is_grouped() const { return !C::kRounds && args_.groups > 0; }
+
+  __device__ __forceinline__ GroupTable& table() const {
+    return *reinterpret_cast<GroupTable*>(buffer(kBuffers));
+  }
+
   __device__ __forceinline__ std::byte* buffer(int index) const {
     return shared_ + C::kSlots * C::kSlotBytes + index * C::kBufferBytes;
   }
@@ -254,8 +275,8 @@ class Mainloop {
     prefetch(args_.bits);
     prefetch(args_.values);
     if constexpr (!C::kRounds) prefetch(args_.x);
-    if constexpr (C::kFp8 || !C::kNarrow) {
-      const int row = corner(first_job()).slab * kRecordSide + skipped_rows();
+    if ((C::kFp8 || !C::kNarrow) && !is_grouped()) {
+      const int row = corner(first_job()).row + skipped_rows();
       const int chunk = chunks().first;
       prefetch_box(args_.bits, row, chunk * kChunkBitsBytes);
 #pragma unroll

@@ -38,7 +38,7 @@ struct JobConfig : S {
 
   /// A token's sums, padded so that a warp's stores fall into different banks.
   static constexpr int kPitch = kTileRows + 4;
-  static_assert((S::kTokens + 2) * kPitch * sizeof(float) <= S::loop_bytes(kSlots));
+  static_assert((S::kTokens + 2) * kPitch * sizeof(float) <= kSlots * S::kSlotBytes);
 };
 
 template <class C>
@@ -64,6 +64,9 @@ class JobBlock {
     loop_.start();
   }
 
+  /// Under groups, the launch has blocks for the most jobs that there can be.
+  __device__ __forceinline__ bool has_job() const { return loop_.first_job() < loop_.jobs(); }
+
   __device__ __forceinline__ void produce() {
     typename Loop::Position position;
     if (threadIdx.x == kConsumerThreads) loop_.load(loop_.first_job(), position);
@@ -76,14 +79,14 @@ class JobBlock {
 
   __device__ __forceinline__ void consume(int consumer) {
     const Operands& operands = args_.operands;
-    const auto [slab, token] = loop_.corner(loop_.first_job());
-    const int feature = slab * kRecordSide + threadIdx.x % kQuads * 4;
+    const auto corner = loop_.corner(loop_.first_job());
+    const int feature = corner.slab * kRecordSide + threadIdx.x % kQuads * 4;
     ptx::wait_for_previous_kernel();
     // Each thread fetches a few of the epilogue's constants, and holds them behind the MMAs.
-    const int row = smaller<int>(slab * kRecordSide + threadIdx.x % kTileRows, operands.rows - 1);
+    const int row = smaller<int>(corner.row + threadIdx.x % kTileRows, operands.rows - 1);
     const uint32_t bias = operands.bias.data != nullptr ? raw_bias(operands.bias, row) : 0;
     const float row_scale = C::kFp8 ? operands.row_scales[row] : 1;
-    const int own_token = smaller<int>(token + threadIdx.x, operands.tokens - 1);
+    const int own_token = smaller<int>(corner.token + threadIdx.x, operands.tokens - 1);
     const float token_scale = C::kFp8 && !C::kRounds ? operands.token_scales[own_token] : 1;
     if constexpr (C::kRounds) {
       operands.unrounded_x.dtype == DType::kFloat16 ? round_x<Half>() : round_x<BFloat16>();
@@ -91,7 +94,7 @@ class JobBlock {
 
     typename Loop::Position position;
     typename Loop::Sums sums;
-    loop_.accumulate(consumer, loop_.first_job(), position, sums);
+    loop_.accumulate(consumer, corner, position, sums);
 
     ptx::sync_group<1, kConsumerThreads>();
     put(sums[0]);
@@ -99,7 +102,7 @@ class JobBlock {
     if (!C::kRounds && threadIdx.x < C::kTokens) tail_.token_scales[threadIdx.x] = token_scale;
     ptx::sync_group<1, kConsumerThreads>();
     if (schedule_.cluster() > 1) meet_cluster();
-    if (feature < operands.rows) add_up(token, feature);
+    if (feature < operands.features) add_up(corner.token, corner.end, feature);
     if (schedule_.cluster() > 1) meet_cluster();
   }
 
@@ -161,12 +164,12 @@ class JobBlock {
   }
 
   /// A warp takes a token at a time. Remote loads take long, so it has several in flight.
-  __device__ __forceinline__ void add_up(int first_token, int feature) {
+  __device__ __forceinline__ void add_up(int first_token, int end, int feature) {
     constexpr int kBatch = C::kNarrow ? 1 : 4;
     constexpr int kPartsAtOnce = C::kNarrow ? kMostCluster : 4;
     const int parts = schedule_.parts;
     const int stride = parts * kConsumerWarps;
-    const int tokens = smaller(C::kTokens, args_.operands.tokens - first_token);
+    const int tokens = smaller(C::kTokens, end - first_token);
     const int side = loop_.rank() & (schedule_.sharers() - 1);
     const int own = schedule_.part(loop_.rank());
     const auto scales = Run<float>::at(constants() + threadIdx.x % kQuads * 4);
@@ -215,7 +218,7 @@ class JobBlock {
   __device__ __forceinline__ void write(int token, int stride, int end, int feature,
                                         const float (&total)[kBatch][4]) const {
     const MutableMatrixView& y = args_.y;
-    if (args_.y_row_major && feature + 4 <= args_.operands.rows) {
+    if (args_.y_row_major && feature + 4 <= args_.operands.features) {
       uint16_t* to = static_cast<uint16_t*>(y.data) + (token * y.row_stride + feature);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, to += stride * y.row_stride) {
@@ -228,7 +231,7 @@ class JobBlock {
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; ++i) {
       const int row = token + i / 4 * stride;
-      if (row < end && feature + i % 4 < args_.operands.rows) {
+      if (row < end && feature + i % 4 < args_.operands.features) {
         thinly::write({y.data, y.dtype}, row * y.row_stride + (feature + i % 4) * y.col_stride,
                       total[i / 4][i % 4]);
       }
@@ -251,6 +254,7 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads,
                              C::kBlocks) void job(const __grid_constant__ JobArguments args) {
   JobBlock<C> block(args, ptx::shared_memory());
+  if (!block.has_job()) return;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp >= kConsumerWarps) {
     if constexpr (!C::kNarrow) ptx::shrink_registers<40>();
@@ -273,7 +277,8 @@ void launch_tile(const Context& context, const Operands& operands, int tile,
       if (row_major && schedule.parts == 1) {
         return visit_narrow(y.dtype, [&]<class T>(T) {
           if constexpr (S::kFp8 || std::is_same_v<T, Operand>) {
-            hopper::launch_shape<Shape<Operand, kTile, T>>(context, operands, y);
+            hopper::launch_shape<Shape<Operand, kTile, T>>(context, operands, y,
+                                                           operands.groups > 0);
           }
         });
       }

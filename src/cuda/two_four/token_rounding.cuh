@@ -35,9 +35,8 @@ class Largest {
 
 /// A token that is not finite gets a NaN scale, which reaches all of its results.
 __device__ __forceinline__ Scaling token_scaling(uint32_t largest_bits) {
-  if (largest_bits >= kInfinityBits<float>) return {0, bit_cast<float>(0x7FC00000U)};
-  const float largest = fmaxf(bit_cast<float>(largest_bits), fp8::kSmallestMaximum);
-  return {fp8::kLargest / largest, largest / fp8::kLargest};
+  const auto [multiplier, scale] = fp8::Scaling::of_row(largest_bits);
+  return {multiplier, scale};
 }
 
 template <class T>
