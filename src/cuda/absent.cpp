@@ -27,4 +27,8 @@ void upload(void* /*stream*/, void* /*to*/, const void* /*from*/, int64_t /*byte
 
 const Kernels& kernels() { refuse(); }
 
+void small_gradients(const Context& /*context*/, const two_four::SmallGradients& /*call*/) {
+  refuse();
+}
+
 }  // namespace thinly::cuda

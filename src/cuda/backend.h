@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernels.h"
+#include "core/small_gradients.h"
 
 namespace thinly::cuda {
 
@@ -11,5 +12,7 @@ bool is_capturing(void* stream);
 void wait_for(void* stream);
 
 const Kernels& kernels();
+
+void small_gradients(const Context& context, const thinly::two_four::SmallGradients& call);
 
 }  // namespace thinly::cuda

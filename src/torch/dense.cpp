@@ -1,6 +1,7 @@
 #include "torch/dense.h"
 
 #include "core/check.h"
+#include "core/small_gradients.h"
 #include "thinly/dense.h"
 #include "torch/blas.h"
 
@@ -58,6 +59,25 @@ Tensor bias_gradient(Call& call, const MatrixView& grad, DType dtype) {
   const int64_t bytes = dense::column_sums_workspace(call.target(), grad.rows, grad.cols);
   dense::column_sums(call.context(), grad, vector_of(sums), call.workspace(bytes));
   return sums;
+}
+
+std::array<Optional, 3> small_gradients(const Call& call, const Tensor& grad, SmallLayer layer) {
+  const Matrix matrix = Matrix::of(for_vectors(grad));
+  const int64_t rows = matrix.view.cols;
+  std::array<Optional, 3> found;
+  if (layer.weight) {
+    layer.weight = for_vectors(*layer.weight);
+    found[0] = call.empty(shape_with_last(grad, layer.cols), matrix.view.dtype);
+  }
+  if (layer.x) {
+    layer.x = for_vectors(*layer.x);
+    found[1] = call.empty({rows, layer.cols / (layer.is_fixed ? 2 : 1)}, layer.weight_dtype);
+  }
+  if (layer.bias) found[2] = call.empty({rows}, *layer.bias);
+  two_four::small_gradients(
+      call.context(), {matrix.view, layer.cols, layer.is_fixed, layer.mask, flat(layer.weight),
+                       flat(layer.x), flat(found[0]), flat(found[1]), flat(found[2])});
+  return found;
 }
 
 }  // namespace thinly::adapter

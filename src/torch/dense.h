@@ -30,4 +30,19 @@ Tensor weight_gradient(const Call& call, const Matrix& grad, const Matrix& x,
 
 Tensor bias_gradient(Call& call, const MatrixView& grad, DType dtype);
 
+/// A layer for which `two_four::is_small` holds. Each of its last three, if given, asks for a
+/// gradient: that of the input, of the weight, and of the bias, in this dtype.
+struct SmallLayer {
+  int64_t cols;
+  bool is_fixed;
+  const uint8_t* mask;
+  DType weight_dtype;
+  Optional weight;
+  Optional x;
+  std::optional<DType> bias;
+};
+
+/// The gradients of the input, the weight and the bias, in one launch.
+std::array<Optional, 3> small_gradients(const Call& call, const Tensor& grad, SmallLayer layer);
+
 }  // namespace thinly::adapter

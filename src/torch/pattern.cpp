@@ -26,6 +26,12 @@ const T* array_of(const char* name, const Tensor& tensor, ScalarType type, int64
   return static_cast<const T*>(buffer_of(name, tensor, count * int64_t{sizeof(T)}));
 }
 
+Sizes sizes_in(const Tensor& tensor) {
+  require(tensor.is_cpu(), "a pattern's sizes must be on the CPU");
+  const int64_t count = tensor.numel();
+  return {array_of<int64_t>("sizes", tensor, ScalarType::Long, count), static_cast<size_t>(count)};
+}
+
 /// A form with offsets, columns and perhaps sources. It has room for an entry in every slot, which
 /// a later 2:4 pattern in the same memory may fill.
 class IndexForm {
@@ -97,7 +103,7 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-Pattern pattern_of(const Tensor& first, const Optional& columns, const Shape& sizes) {
+Pattern pattern_of(const Tensor& first, const Optional& columns, Sizes sizes) {
   require(sizes.size() > kSlots && sizes[kBlockRows] > 0 && sizes[kBlockCols] > 0,
           "malformed sizes of a pattern");
   const int64_t area = sizes[kBlockRows] * sizes[kBlockCols];
@@ -149,20 +155,14 @@ Tensor derive(const Call& call, const Pattern& pattern, Form form) {
   return result;
 }
 
-Tensor for_vectors(const Tensor& tensor) {
-  const bool in_place =
-      tensor.is_contiguous() && (tensor.is_cpu() || is_aligned(tensor.data_ptr(), 16));
-  return in_place ? tensor : copy_of(tensor);
-}
-
 PatternCall::PatternCall(const Tensor& first, const Optional& columns, const Tensors& forms,
-                         const Shape& sizes)
+                         const Tensor& sizes)
     : Call(first),
       first_(for_vectors(first)),
       columns_(columns),
-      forms_(forms),
-      sizes_(sizes),
-      stored_(pattern_of(first_, columns, sizes)) {
+      sizes_(sizes_in(sizes)),
+      stored_(pattern_of(first_, columns, sizes_)) {
+  if (forms) forms_ = *forms;
   if (columns) check_device("the columns", *columns);
 }
 

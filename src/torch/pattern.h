@@ -3,7 +3,8 @@
 // `first` is its bitmask or its offsets, and `columns` goes with offsets. `sizes` has its rows,
 // cols, block rows, block cols, whether it has 2:4 groups, and its slots. Once Python has validated
 // it, `sizes` goes on with its traits and the number of each of `forms`. On the CPU, `forms` then
-// ends with the validated copies of `first` and `columns`.
+// ends with the validated copies of `first` and `columns`. A list is the dearest argument to pass,
+// so `sizes` is a tensor on the CPU, and an empty `forms` is None.
 //
 // Python builds a form, with `sparse_derive`, only when an operator throws to ask for it.
 #pragma once
@@ -12,12 +13,12 @@
 #include "thinly/sparse.h"
 #include "torch/tensors.h"
 
-#define THINLY_PATTERN "Tensor first, Tensor? columns, Tensor[] forms, int[] sizes"
+#define THINLY_PATTERN "Tensor first, Tensor? columns, Tensor[]? forms, Tensor sizes"
 
 namespace thinly::adapter {
 
-using Optional = std::optional<Tensor>;
-using Tensors = std::vector<Tensor>;
+using Tensors = std::optional<std::vector<Tensor>>;
+using Sizes = std::span<const int64_t>;
 
 /// Each is one tensor of bytes, whose size depends on the pattern's sizes alone.
 enum class Form : int { kIndexed, kTransposed, kRowStarts, kGaps, kNarrowColumns };
@@ -26,7 +27,7 @@ enum class Form : int { kIndexed, kTransposed, kRowStarts, kGaps, kNarrowColumns
 enum Trait : int { kBothWays = 1 };
 
 /// A pattern as it is stored. Its indices are not to be trusted.
-sparse::Pattern pattern_of(const Tensor& first, const Optional& columns, const Shape& sizes);
+sparse::Pattern pattern_of(const Tensor& first, const Optional& columns, Sizes sizes);
 
 /// Builds a form of a valid pattern on the host.
 Tensor derive(const Call& call, const sparse::Pattern& pattern, Form form);
@@ -35,7 +36,7 @@ Tensor derive(const Call& call, const sparse::Pattern& pattern, Form form);
 class PatternCall : public Call {
  public:
   PatternCall(const Tensor& first, const Optional& columns, const Tensors& forms,
-              const Shape& sizes);
+              const Tensor& sizes);
 
   /// For planning.
   const sparse::Pattern& stored() const { return stored_; }
@@ -57,14 +58,11 @@ class PatternCall : public Call {
 
   Tensor first_;
   const Optional& columns_;
-  const Tensors& forms_;
-  const Shape& sizes_;
+  std::span<const Tensor> forms_;
+  Sizes sizes_;
   sparse::Pattern stored_;
   Optional dense_;
   bool checked_ = false;
 };
-
-/// A GPU's kernels load whole vectors, and a parameter may be a view into a flat buffer.
-Tensor for_vectors(const Tensor& tensor);
 
 }  // namespace thinly::adapter

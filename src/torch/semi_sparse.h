@@ -71,6 +71,7 @@ class Pass {
   Matrix activate(const Dense& x);
   std::array<Part, 2> deactivate(const Dense& grad);
   Tensor weights_forward(const Tensor& x);
+  bool small_backward(const Matrix& grad, const Part& x);
   void weights_backward(const Tensor& grad, const Part& x);
 
   // sparse_activations.cpp: "activations".

@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "core/small_gradients.h"
 #include "torch/dense.h"
 #include "torch/pattern.h"
 #include "torch/timed_once.h"
@@ -18,10 +19,6 @@ using sparse::Pattern;
 using sparse::Plan;
 using sparse::Problem;
 using sparse::Product;
-
-MutableVectorView flat(const Tensor& contiguous) {
-  return {contiguous.data_ptr(), dtype_of(contiguous), contiguous.numel()};
-}
 
 Tensor expand(PatternCall& call, const Tensor& values) {
   const Pattern pattern = call.trusted();
@@ -92,8 +89,8 @@ void multiply(PatternCall& call, Product product, const Matrix& x, const Tensor&
                  call.workspace(plan.workspace_bytes));
 }
 
-/// y = x W^T + bias in FP8. Returns false if no kernel takes it.
-bool multiply_quantized(PatternCall& call, const Matrix& x, const Tensor& values,
+/// y = x W^T + bias in FP8.
+void multiply_quantized(PatternCall& call, const Matrix& x, const Tensor& values,
                         const Tensor& scales, const Optional& bias, const Matrix& y) {
   const Pattern& pattern = call.stored();
   call.check_device("the scales", scales);
@@ -102,17 +99,15 @@ bool multiply_quantized(PatternCall& call, const Matrix& x, const Tensor& values
   const sparse::Weight w(
       pattern, {buffer_of("the values", values, pattern.slots), DType::kFloat8, pattern.slots},
       static_cast<const float*>(buffer_of("the scales", scales, 4 * pattern.rows)));
-  if (y.view.empty()) return true;
+  if (y.view.empty()) return;
   const Plan plan = planned(call, pattern,
                             {Product::kLinear,
                              y.view.dtype,
                              x.view.rows,
                              {storage_of(x.view), storage_of(y.view)},
                              sparse::Encoding::kFp8Rows});
-  if (plan.kernel == Kernel::kExpand) return false;
   sparse::linear(call.context(), plan, x.view, w, vector_of(bias), y.view,
                  call.workspace(plan.workspace_bytes));
-  return true;
 }
 
 /// The values of lhs rhs^T, and with `keep_dense` that whole matrix.
@@ -138,10 +133,10 @@ std::pair<Tensor, Optional> sample(PatternCall& call, const Matrix& lhs, const M
 }
 
 /// x W^T + bias, or x W if `transposed`. With `column_major`, x is a matrix and y comes transposed.
-/// Values with `scales` are in FP8, and there is then no result unless a kernel takes them.
-Optional forward(const Tensor& first, const Optional& columns, const Tensors& forms,
-                 const Shape& sizes, const Tensor& values, const Optional& scales, const Tensor& x,
-                 const Optional& bias, bool transposed, bool column_major) {
+/// Values with `scales` are in FP8.
+Tensor forward(const Tensor& first, const Optional& columns, const Tensors& forms,
+               const Tensor& sizes, const Tensor& values, const Optional& scales, const Tensor& x,
+               const Optional& bias, bool transposed, bool column_major) {
   PatternCall call(first, columns, forms, sizes);
   call.check_device("the values", values);
   call.check_device("the input", x);
@@ -153,56 +148,70 @@ Optional forward(const Tensor& first, const Optional& columns, const Tensors& fo
   const Matrix y = column_major ? Matrix::of(call.empty({features, input.view.rows}, dtype)).t()
                                 : Matrix::of(call.empty(shape_with_last(x, features), dtype));
   if (scales) {
-    const bool done = multiply_quantized(call, input, for_vectors(values), as_contiguous(*scales),
-                                         as_contiguous(bias), y);
-    return done ? Optional(y.owner) : std::nullopt;
+    multiply_quantized(call, input, for_vectors(values), as_contiguous(*scales),
+                       as_contiguous(bias), y);
+  } else {
+    multiply(call, transposed ? Product::kTransposed : Product::kLinear, input, for_vectors(values),
+             as_contiguous(bias), y);
   }
-  multiply(call, transposed ? Product::kTransposed : Product::kLinear, input, for_vectors(values),
-           as_contiguous(bias), y);
   return y.owner;
+}
+
+bool is_small(const PatternCall& call, DType dtype, int64_t tokens) {
+  const Pattern& pattern = call.stored();
+  return pattern.format == sparse::Format::kTwoFour &&
+         two_four::is_small(call.target(), dtype, tokens, pattern.rows, pattern.cols);
 }
 
 /// The gradients of the values, the input and the bias, and the weight's whole gradient. The first
 /// three are computed if `x`, `values` and `bias` are given. Only the dtype of `bias` is read.
 std::tuple<Optional, Optional, Optional, Optional> backward(
-    const Tensor& first, const Optional& columns, const Tensors& forms, const Shape& sizes,
+    const Tensor& first, const Optional& columns, const Tensors& forms, const Tensor& sizes,
     const Tensor& any_grad, const Optional& x, const Optional& values, const Optional& bias,
     bool with_dense) {
   PatternCall call(first, columns, forms, sizes);
   call.check_device("the gradient", any_grad);
+  if (values) call.check_device("the values", *values);
+  if (x) call.check_device("the input", *x);
+  const Pattern& pattern = call.stored();
+  const auto sums = bias ? std::optional(dtype_of(*bias)) : std::nullopt;
   // One copy here spares each of several products its own.
   const Matrix grad = Matrix::of(values || bias ? as_contiguous(any_grad) : any_grad);
+  const DType dtype = grad.view.dtype;
+  if ((values || bias) && !with_dense && is_small(call, dtype, grad.view.rows)) {
+    check_shape("the gradient", grad.view, grad.view.rows, pattern.rows);
+    const auto [of_x, of_values, of_bias] = small_gradients(
+        call, grad.owner, {pattern.cols, true, pattern.bitmask, dtype, values, x, sums});
+    return {of_values, of_x, of_bias, std::nullopt};
+  }
   Optional of_values;
   Optional of_x;
   Optional of_bias;
   Optional dense;
-  if (bias) of_bias = bias_gradient(call, grad.view, dtype_of(*bias));
+  if (sums) of_bias = bias_gradient(call, grad.view, *sums);
   if (values) {
-    call.check_device("the values", *values);
-    of_x = call.empty(shape_with_last(any_grad, call.stored().cols), grad.view.dtype);
+    of_x = call.empty(shape_with_last(any_grad, pattern.cols), dtype);
     multiply(call, Product::kTransposed, grad, for_vectors(*values), {}, Matrix::of(*of_x));
   }
-  if (x) {
-    call.check_device("the input", *x);
-    std::tie(of_values, dense) = sample(call, grad.t(), Matrix::of(*x).t(), with_dense);
-  }
+  if (x) std::tie(of_values, dense) = sample(call, grad.t(), Matrix::of(*x).t(), with_dense);
   return {of_values, of_x, of_bias, dense};
 }
 
 /// From values to the dense matrix, or back.
 Tensor convert(const Tensor& first, const Optional& columns, const Tensors& forms,
-               const Shape& sizes, const Tensor& source, bool to_dense) {
+               const Tensor& sizes, const Tensor& source, bool to_dense) {
   PatternCall call(first, columns, forms, sizes);
   call.check_device("the operand", source);
   return to_dense ? expand(call, for_vectors(source)) : gather(call, source);
 }
 
-/// What would run x W^T, x W and the sampled product, on operands with the dtype of `like`.
+/// What would run x W^T, x W and the sampled product, on operands with the dtype of `like`. For a
+/// `layer`, the last two are what its backward would run.
 std::tuple<std::string, std::string, std::string> plans(const Tensor& first,
                                                         const Optional& columns,
-                                                        const Tensors& forms, const Shape& sizes,
+                                                        const Tensors& forms, const Tensor& sizes,
                                                         const Tensor& like, int64_t tokens,
-                                                        bool quantized) {
+                                                        bool quantized, bool layer) {
   PatternCall call(first, columns, forms, sizes);
   const auto words = [&](Product product) {
     const Storage storage =
@@ -212,6 +221,9 @@ std::tuple<std::string, std::string, std::string> plans(const Tensor& first,
                     plan_of(call, {product, dtype_of(like), tokens, {storage, storage}, encoding}));
   };
   if (quantized) return {words(Product::kLinear), "", ""};
+  if (layer && is_small(call, dtype_of(like), tokens)) {
+    return {words(Product::kLinear), "small gradients", "small gradients"};
+  }
   return {words(Product::kLinear), words(Product::kTransposed), words(Product::kSampled)};
 }
 
@@ -220,13 +232,13 @@ std::tuple<std::string, std::string, std::string> plans(const Tensor& first,
 STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
   m.def("sparse_forward(" THINLY_PATTERN
         ", Tensor values, Tensor? scales, Tensor x, Tensor? bias, bool transposed, "
-        "bool column_major) -> Tensor?");
+        "bool column_major) -> Tensor");
   m.def("sparse_backward(" THINLY_PATTERN
         ", Tensor grad, Tensor? x, Tensor? values, Tensor? bias, bool with_dense) -> "
         "(Tensor?, Tensor?, Tensor?, Tensor?)");
   m.def("sparse_convert(" THINLY_PATTERN ", Tensor source, bool to_dense) -> Tensor");
   m.def("sparse_plans(" THINLY_PATTERN
-        ", Tensor like, int tokens, bool quantized) -> (str, str, str)");
+        ", Tensor like, int tokens, bool quantized, bool layer) -> (str, str, str)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {

@@ -1,5 +1,7 @@
 // Layers whose weights are 2:4 or dense: one alone, or an MLP fused around its activation.
 #include "core/check.h"
+#include "core/small_gradients.h"
+#include "torch/dense.h"
 #include "torch/semi_sparse.h"
 
 namespace thinly::adapter {
@@ -130,9 +132,35 @@ Tensor Pass::weights_forward(const Tensor& x) {
   return apply(last_, operand, shape).owner;
 }
 
+/// A small layer's backward under the plain recipe, in one launch. Returns whether it applies.
+bool Pass::small_backward(const Matrix& grad, const Part& x) {
+  const MatrixView w = weight(0);
+  const DType dtype = products_.dtype();
+  const bool plain = last_ == 0 && settings_.operand == Operand::kWeights && !settings_.mvue &&
+                     !products_.fp8() && (needs(0) || needs(2));
+  if (!plain || w.col_stride != 1 || (w.dtype != dtype && w.dtype != DType::kFloat32) ||
+      !two_four::is_small(products_.target(), dtype, grad.view.rows, w.rows, w.cols) ||
+      (needs(0) && products_.expands({grad}, w.cols))) {
+    return false;
+  }
+  check_shape("the gradient", grad.view, grad.view.rows, w.rows);
+  SmallLayer layer = {w.cols, false, nullptr, w.dtype, {}, {}, {}};
+  if (needs(0)) {
+    products_.check_device("the saved mask", saved.weights[0].value());
+    layer.mask = mask_in(*saved.weights[0], w);
+    layer.weight = weights_[0]->owner;
+  }
+  if (trains(0)) layer.x = x.value();
+  if (needs(2)) layer.bias = w.dtype;
+  const auto [of_x, of_weight, of_bias] = small_gradients(products_, grad.owner, layer);
+  gradients_ = {{of_x}, {of_weight}, {of_bias}};
+  return true;
+}
+
 void Pass::weights_backward(const Tensor& any_grad, const Part& x) {
   const Shape shape = shape_with_last(any_grad, 0);
   const Matrix grad = Matrix::of(any_grad);
+  if (small_backward(grad, x)) return;
   // The sums go first, while the gradient may still be in the cache.
   Forms forms = products_.forms(grad, nullptr, wanted_of_gradient(last_));
   gradients_.biases[last_] = forms.sums;

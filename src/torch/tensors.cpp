@@ -128,6 +128,11 @@ MutableVectorView vector_of(const std::optional<Tensor>& tensor) {
   return {tensor->data_ptr(), dtype_of(*tensor), tensor->size(0)};
 }
 
+MutableVectorView flat(const Optional& contiguous) {
+  if (!contiguous) return {};
+  return {contiguous->data_ptr(), dtype_of(*contiguous), contiguous->numel()};
+}
+
 void* buffer_of(const char* name, const Tensor& tensor, int64_t bytes) {
   const int64_t actual = tensor.numel() * static_cast<int64_t>(tensor.element_size());
   require(tensor.is_contiguous(), name, " must be contiguous");
@@ -151,6 +156,12 @@ Tensor as_contiguous(const Tensor& tensor) {
 
 std::optional<Tensor> as_contiguous(const std::optional<Tensor>& tensor) {
   return tensor ? std::optional(as_contiguous(*tensor)) : std::nullopt;
+}
+
+Tensor for_vectors(const Tensor& tensor) {
+  const bool in_place =
+      tensor.is_contiguous() && (is_aligned(tensor.data_ptr(), 16) || tensor.is_cpu());
+  return in_place ? tensor : copy_of(tensor);
 }
 
 Matrix Matrix::of(const Tensor& tensor) {

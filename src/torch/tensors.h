@@ -13,6 +13,7 @@
 namespace thinly::adapter {
 
 using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
 
 DType dtype_of(torch::headeronly::ScalarType type);
@@ -24,6 +25,9 @@ MutableMatrixView matrix_of(const Tensor& tensor);
 /// A contiguous one-dimensional tensor, or an absent vector.
 MutableVectorView vector_of(const std::optional<Tensor>& tensor);
 
+/// The same for a tensor of any shape that is known to be contiguous.
+MutableVectorView flat(const Optional& contiguous);
+
 /// A contiguous tensor that is known to hold `bytes`.
 void* buffer_of(const char* name, const Tensor& tensor, int64_t bytes);
 
@@ -31,6 +35,9 @@ void* buffer_of(const char* name, const Tensor& tensor, int64_t bytes);
 Tensor copy_of(const Tensor& tensor);
 Tensor as_contiguous(const Tensor& tensor);
 std::optional<Tensor> as_contiguous(const std::optional<Tensor>& tensor);
+
+/// A GPU's kernels load whole vectors, and a parameter may be a view into a flat buffer.
+Tensor for_vectors(const Tensor& tensor);
 
 /// A matrix and the tensor that owns it. Making a tensor costs the host a microsecond, so this
 /// reshapes and transposes without one.

@@ -46,17 +46,23 @@ class Operation:
         backward: Step,
         fake: Step | None = None,
     ) -> None:
-        def forward(ctx: Any, *inputs: Any) -> Tensor:
+        nothing = (None,) * (differentiable + 1)
+
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            inputs = arguments[-1]
             outputs = run(*inputs)
             save(ctx, inputs, outputs)
             return outputs[0]
 
         def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             try:
-                found = backward(ctx, grad)
+                return (*backward(ctx, grad), *nothing)[: differentiable + 1]
             except (RuntimeError, ValueError) as error:
                 raise restored(error) from None
-            return *found, *(None,) * (len(ctx.needs_input_grad) - len(found))
+
+        def whole_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+            rest = len(ctx.needs_input_grad) - differentiable - 1
+            return *gradients(ctx, grads[0]), *(None,) * rest
 
         def save_whole(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
             ctx.set_materialize_grads(False)
@@ -74,7 +80,7 @@ class Operation:
                 present = (t is not None for t in inputs[:differentiable])
                 return whole(*inputs, sum(bit << index for index, bit in enumerate(present)))[0]
             if fake is not None:
-                return whole(*inputs, self._needed(inputs))[0]
+                return whole(*inputs, _needed(inputs[:differentiable]))[0]
             return self.eager(*inputs)
 
         members = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
@@ -88,9 +94,7 @@ class Operation:
             schema=f"({schema}, int needed) -> Tensor[]",
         )
         whole.register_fake(lambda *inputs: _filled((fake or run)(*inputs)))
-        whole.register_autograd(
-            lambda ctx, grads: gradients(ctx, grads[0]), setup_context=save_whole
-        )
+        whole.register_autograd(whole_gradients, setup_context=save_whole)
         torch.library.define(f"thinly::{name}", f"({schema}) -> Tensor")
         torch.library.impl(f"thinly::{name}", "CompositeImplicitAutograd", twin)
         self.twin: Step = getattr(torch.ops.thinly, name).default
@@ -100,19 +104,23 @@ class Operation:
 
     def eager(self, *inputs: Any) -> Tensor:
         """The call, for a caller that knows that no compiler is tracing it."""
-        needed = self._needed(inputs)
+        leaves = inputs[: self._differentiable]
+        needed = _needed(leaves)
         try:
-            return self._apply(*inputs, needed) if needed else self._run(*inputs, 0)[0]
+            # Autograd spends time on each argument, so it gets only the leaves one by one.
+            return self._apply(*leaves, (*inputs, needed)) if needed else self._run(*inputs, 0)[0]
         except (RuntimeError, ValueError) as error:
             raise restored(error) from None
 
-    def _needed(self, inputs: Sequence[Any]) -> int:
-        needed = 0
-        if is_grad_enabled():
-            for index in range(self._differentiable):
-                if inputs[index] is not None and inputs[index].requires_grad:
-                    needed |= 1 << index
-        return needed
+
+def _needed(leaves: Sequence[Tensor | None]) -> int:
+    needed, bit = 0, 1
+    if is_grad_enabled():
+        for leaf in leaves:
+            if leaf is not None and leaf.requires_grad:
+                needed |= bit
+            bit <<= 1
+    return needed
 
 
 def _filled(outputs: Sequence[Any]) -> list[Tensor]:

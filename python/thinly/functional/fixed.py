@@ -18,7 +18,7 @@ from torch.cuda import is_current_stream_capturing
 from thinly._library import bare_operator, skip_autograd
 from thinly._modes import is_plain_eager, needs_torch_operations
 from thinly.functional._operation import Operation
-from thinly.weights import Pattern, Users, derived, pattern_of, rounded_rows, widened
+from thinly.weights import Pattern, Users, derived, pattern_of, widened
 
 _NAMES = "sparse_forward", "sparse_backward", "sparse_convert", "sparse_plans"
 _forward, _backward, _convert, _plans = map(bare_operator, _NAMES)
@@ -69,11 +69,14 @@ def gather(pattern: Pattern, dense: Tensor) -> Tensor:
 
 
 def plans(
-    pattern: Pattern, dtype: torch.dtype, tokens: int, quantized: bool = False
+    pattern: Pattern, dtype: torch.dtype, tokens: int, quantized: bool = False, layer: bool = False
 ) -> dict[str, str]:
-    """For each product, the kernel that would run it, or "expand: " and the reason."""
+    """For each product, the kernel that would run it, or "expand: " and the reason.
+
+    With `layer`, the gradients are those of `linear`, which one kernel may compute together.
+    """
     like = torch.empty(0, dtype=dtype, device="cpu")
-    words = derived(pattern.first).call(_plans, *_parts(pattern), like, tokens, quantized)
+    words = derived(pattern.first).call(_plans, *_parts(pattern), like, tokens, quantized, layer)
     return dict(zip(("linear", "transposed", "sampled"), words, strict=True))
 
 
@@ -129,26 +132,22 @@ def _run_linear(
     known = derived(first)
     if known.users.first_node and not transposed:
         known.users.check_forward(needed != 0)
-    parts = first, columns, layout, values.numel()
-    y = known.call(_forward, *parts, values, scales, x, bias, transposed, column_major)
-    if y is None:
-        y = _emulated(pattern_of(*parts), values, x, bias, scales)  # type: ignore[arg-type]
+    y = known.call(
+        _forward,
+        first,
+        columns,
+        layout,
+        values.numel(),
+        values,
+        scales,
+        x,
+        bias,
+        transposed,
+        column_major,
+    )
     if y.is_cuda and is_current_stream_capturing():
         known.users.note_capture(y, through_twin=type(layout) is list)
     return [y]
-
-
-def _emulated(
-    pattern: Pattern, values: Tensor, x: Tensor, bias: Tensor | None, scales: Tensor
-) -> Tensor:
-    """The product in FP8, where no kernel takes it. Wider numbers hold the rounded ones exactly."""
-    rounded, token_scales = rounded_rows(x)
-    # Divided by this, they are still exact in fp16, and no sum of 100,000 products overflows.
-    dtype, unit = (torch.float16, 512) if x.element_size() == 2 else (x.dtype, 1)
-    y = linear(pattern, values.to(dtype).div_(unit), rounded.to(dtype).div_(unit))
-    y = y.to(torch.promote_types(dtype, torch.float32)).mul_(token_scales[..., None])
-    y *= scales * unit**2
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 def _fake_linear(values: Tensor, x: Tensor, *inputs: Any) -> list[Tensor]:
@@ -158,29 +157,29 @@ def _fake_linear(values: Tensor, x: Tensor, *inputs: Any) -> list[Tensor]:
 
 
 def _save_linear(ctx: Any, inputs: Sequence[Any], outputs: Any) -> None:
-    values, x, bias, scales, first, columns, layout, transposed, column_major, needed = inputs
-    ctx.save_for_backward(values, x if needed & 1 and scales is None else None)
-    parts = first, columns, layout, values.numel()
-    ctx.kept = parts, Users.changes, bias, scales, transposed, column_major
+    ctx.save_for_backward(inputs[0], inputs[1] if inputs[-1] & 1 and inputs[3] is None else None)
+    ctx.kept = inputs[2:], Users.changes
 
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> Gradients:
-    parts, changes, bias, scales, transposed, column_major = ctx.kept
+    (bias, scales, first, columns, layout, transposed, column_major, _), changes = ctx.kept
     if changes != Users.changes:
-        derived(parts[0]).users.check_backward(changes)
+        derived(first).users.check_backward(changes)
     (values, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+    slots = values.numel()
     if scales is not None and needs[1]:
         # The rounding of x passes its gradient on as it is.
         values = widened(values, scales, grad.dtype)
     if not (transposed or column_major or is_grad_enabled()) and is_plain_eager(grad):
-        known = derived(parts[0])
+        known = derived(first)
         values, bias = values if needs[1] else None, bias if needs[2] else None
-        found = known.call(_backward, *parts, grad, x, values, bias, bool(known.users.watchers))
+        watched = bool(known.users.watchers)
+        found = known.call(_backward, first, columns, layout, slots, grad, x, values, bias, watched)
         if found[3] is not None:
-            _add_to_watchers(parts[0], found[3])
+            _add_to_watchers(first, found[3])
         return found[:3]
 
-    pattern, grad = pattern_of(*parts), grad.t() if column_major else grad
+    pattern, grad = pattern_of(first, columns, layout, slots), grad.t() if column_major else grad
     of_values = of_x = of_bias = None
     if needs[2]:
         of_bias = _as_matrix(grad).sum(0, dtype=bias.dtype)

@@ -78,7 +78,7 @@ class QuantizedSparseLinear(Packed):
             )
             x = input if as_it_is else as_computed(input, self._like())
             product = LINEAR.eager if direct else LINEAR.twin
-            bitmask = buffers["bitmask"] if direct else weights.unwatched(buffers["bitmask"])
+            bitmask = weights.unwatched(buffers["bitmask"])
             return product(values, x, bias, scales, bitmask, None, self._layout, False, False)
         except (AttributeError, IndexError, RuntimeError, ValueError) as error:
             self._check_input(input, self._like())
@@ -131,9 +131,6 @@ class QuantizedSparseLinear(Packed):
 
     def _describe(self, name: str) -> LayerReport:
         record = super()._describe(name)
-        if record.kernel == "expand":
-            reason = f"FP8 is emulated in a wider dtype, since {record.reason}"
-            return replace(record, kernel="emulated", reason=reason)
         return record if record.reason else replace(record, kernel=f"{record.kernel}, FP8")
 
     def _drop_values(self) -> None:

@@ -18,7 +18,7 @@ from thinly.layers._packed import Packed, put_first
 from thinly.layers._split import PatternSplit
 from thinly.layers.base import Layer, current, is_conv1d
 from thinly.layers.semi_sparse import SemiSparseWeight
-from thinly.weights import Carry, CsrPattern, Pattern
+from thinly.weights import Carry, CsrPattern, Pattern, unwatched
 
 
 class SparseLinear(Packed):
@@ -135,14 +135,13 @@ class SparseLinear(Packed):
             if not direct and needs_torch_operations(x):
                 return functional.fixed_linear(self._pattern(), computed, x, bias)
             buffers = self._buffers
-            columns = buffers.get("column_indices")
-            first = buffers["bitmask" if columns is None else "row_offsets"]
-            if direct:
-                return LINEAR.eager(
-                    computed, x, bias, None, first, columns, self._layout, False, False
-                )
-            arrays = weights.unwatched(first), weights.unwatched(columns)
-            return LINEAR.twin(computed, x, bias, None, *arrays, self._layout, False, False)
+            if "bitmask" in buffers:
+                first, columns = unwatched(buffers["bitmask"]), None
+            else:
+                first = unwatched(buffers["row_offsets"])
+                columns = unwatched(buffers["column_indices"])
+            product = LINEAR.eager if direct else LINEAR.twin
+            return product(computed, x, bias, None, first, columns, self._layout, False, False)
         except (AttributeError, IndexError, RuntimeError, ValueError) as error:
             self._check_input(input, values)
             raise restored(error, self._who()) from None
@@ -197,7 +196,7 @@ class SparseLinear(Packed):
     def _plans(self, tokens: int, dtype: torch.dtype) -> dict[str, str]:
         if self._split is not None:
             return self._split.part._plans(tokens, dtype)
-        return super()._plans(tokens, dtype)
+        return functional.plans(self._pattern(), dtype, tokens, layer=True)
 
     def _masked_weight(self, stored: Tensor) -> Tensor:
         """The (out, in) matrix, with a gradient for `stored`."""

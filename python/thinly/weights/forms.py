@@ -33,7 +33,7 @@ class Derived:
         self._traits = 0
         self._forms: dict[int, Tensor] = {}
         # What operators take after the pattern's own arrays: see src/torch/pattern.h.
-        self._arguments: tuple[list[Tensor], list[int]] = [], []
+        self._arguments: tuple[Any, ...] = ()
         self._key: tuple[Sequence[int], int] = (), 0
         # The versions at which a GPU's pattern was last compared, if anything derives from it.
         self._version: tuple[int, ...] | None = None
@@ -105,7 +105,7 @@ class Derived:
     def _describe(self, layout: tuple[int, ...], slots: int) -> None:
         if self._key != (layout, slots):
             self._stored, self._forms, self._version = None, {}, None
-            self._arguments, self._key = ([], [*layout, slots]), (layout, slots)
+            self._arguments, self._key = (None, _sizes(*layout, slots)), (layout, slots)
 
     def _add(self, number: int, device: torch.device) -> None:
         assert self._stored is not None
@@ -125,8 +125,8 @@ class Derived:
         assert stored is not None
         copies = [] if self._version is not None else [stored.first, stored.columns]
         self._arguments = (
-            [*forms.values(), *(copy for copy in copies if copy is not None)],
-            [*stored.layout, stored.slots, self._traits, *forms],
+            [*forms.values(), *(copy for copy in copies if copy is not None)] or None,
+            _sizes(*stored.layout, stored.slots, self._traits, *forms),
         )
 
 
@@ -142,6 +142,10 @@ def derived(first: Tensor) -> Derived:
         found = _known.setdefault(key, Derived())
         weakref.finalize(memory, _known.pop, key, None)
     return found
+
+
+def _sizes(*numbers: int) -> Tensor:
+    return torch.tensor(numbers, device="cpu")
 
 
 def _built(stored: Pattern, number: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import thinly
 from patterns import layer_and_twin, spare_slots
 from reference import Bounds, assert_product, assert_within, laid_out, mlp, rounding
-from thinly import QuantizedSparseLinear, functional, tuning
+from thinly import QuantizedSparseLinear, tuning
 
 E4M3 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
 
@@ -88,18 +88,6 @@ def test_every_kernel_at_a_language_models_sizes(shape):
         assert_close(every_way(layer, x), results, rtol=0, atol=0)
 
 
-def test_emulation_computes_the_same(dtype):
-    layer, weight = quantized(37, 100, dtype=dtype)
-    x = (torch.randn(9, 100) * torch.logspace(-3, 3, 9)[:, None]).to(dtype)
-    x[0, 0] = torch.inf
-    with torch.no_grad():
-        y = functional.fixed._emulated(layer._pattern(), layer.values, x, layer.bias, layer.scales)
-    exact, allowed = bounds(layer, weight, x[1:])
-    once_more = 2**-11 * (exact - layer.bias.detach()).abs() * (dtype is not torch.float32)
-    assert_within(y[1:], Bounds(exact, allowed + once_more))
-    assert y[0].isnan().all()
-
-
 @torch.no_grad()
 def test_a_long_sum_of_positive_numbers_does_not_shrink(device):
     layer, weight = quantized(16, 28672, device, torch.bfloat16, False, torch.Tensor.abs_)
@@ -163,7 +151,7 @@ def test_it_takes_a_third_of_the_dense_bytes_in_any_dtype(device):
     assert_within(layer(x), bounds(layer, weight.to(device), x))
     assert layer.weight.dtype is layer.to_dense().weight.dtype is torch.float16
     assert thinly.report(layer).layers[0].bytes <= 0.33 * 2 * weight.numel()
-    assert not thinly.weights.derived(layer.bitmask)._arguments[0]
+    assert not thinly.weights.derived(layer.bitmask)._forms
 
 
 def test_copies_and_state_dicts(device):

@@ -179,7 +179,7 @@ def test_derived_forms_are_built_once_and_die_with_the_layer():
 
 def test_memory_limits(device):
     def pattern_bytes(layer):
-        tensors = [*layer.buffers(), *derived(layer._pattern().first)._arguments[0]]
+        tensors = [*layer.buffers(), *derived(layer._pattern().first)._forms.values()]
         return sum(t.nbytes for t in tensors if t.device.type == device.type)
 
     layer, twin, _ = layer_and_twin("2:4", 256, 512, device, torch.bfloat16)
