@@ -1,5 +1,6 @@
 """A hash of each tensor, kept in the header of the file that holds it."""
 
+import ctypes
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,8 @@ _BYTES_FOR_A_THREAD = 2**24
 def _of_one(tensor: Tensor) -> str:
     # Unlike the one-call form, `update` lets other threads run in every release.
     hasher = xxhash.xxh3_64()
-    hasher.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    # A view through NumPy would cost more than hashing a small tensor does.
+    hasher.update(memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())))
     return hasher.hexdigest()
 
 

@@ -174,7 +174,7 @@ class Checkpoint:
         file.open("rb").close()
         try:
             # This checks every offset and shape in the header against the file's length.
-            with in_utf8(file) as place, safe_open(place, "pt") as opened, torch.device("cpu"):
+            with in_utf8(file) as place, safe_open(place, "pt") as opened, _on_the_cpu():
                 names, metadata = opened.keys(), opened.metadata() or {}
                 tensors = {name: opened.get_tensor(name) for name in names}
         except (SafetensorError, RuntimeError, TypeError) as error:
@@ -187,6 +187,12 @@ class Checkpoint:
         self.files.append(file)
         self._mapped.append((who, tensors, metadata))
         return metadata
+
+
+def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """A device's context slows every operation within it, so it is entered only if need be."""
+    cpu = torch.device("cpu")
+    return contextlib.nullcontext() if torch.get_default_device() == cpu else cpu
 
 
 def _plain_shards(who: str, folder: Path, files: dict[str, Path]) -> list[Path]:

@@ -11,6 +11,7 @@ from thinly import parallel
 from thinly._offload import is_offloaded
 from thinly.checkpoint import _slots, _torch_masks, _unsaved
 from thinly.checkpoint._changes import Change, Place
+from thinly.checkpoint._copying import overwrite
 from thinly.checkpoint._names import PathLike
 from thinly.checkpoint._reading import Checkpoint
 from thinly.checkpoint._renaming import Renaming
@@ -70,8 +71,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint, device: DeviceLike) -> Non
         for change, own in tensors.items():
             change.commit(own)
         for target, source in copies:
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
-                target.copy_(source)
+            overwrite(target, source)
         finish(model, changes.values())
 
 
