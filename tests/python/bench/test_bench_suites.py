@@ -47,7 +47,7 @@ CASES = {
     "fp8": 2,
     "recipes": 9,
     "step": 3,
-    "llama": 2,
+    "llama": 3,
     "serving": 13,
     "sweep": 4,
     "csr": 10,

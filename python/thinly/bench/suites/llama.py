@@ -30,7 +30,13 @@ _PEERS = ("dense", FLOAT8)
 GOALS = {
     "weights": {4096: (1.35, 1.50), 2048: (1.12, 1.30)},
     "activations": {4096: (1.15, 1.30), 2048: (1.05, 1.20)},
+    "none": {},
 }
+
+
+def _sides(width: int) -> list[str]:
+    """A dense finish, which has no MVUE, is timed only where the time to equal loss needs it."""
+    return [side for side in (*_PEERS, *GOALS) if side != "none" or width == max(MODELS)]
 
 
 def run(timer: Timer) -> Iterator[Case]:
@@ -41,14 +47,14 @@ def run(timer: Timer) -> Iterator[Case]:
 
 def _measure(timer: Timer, width: int) -> Iterator[Case]:
     steps = {}
-    for side in (*_PEERS, *GOALS):
+    for side in _sides(width):
         with attempt(f"width {width}, {side}"):
             _check(timer.device, width, side)
             # With no bursts the run is only a check, which has no use for the whole model.
             depth = MODELS[width][1] if timer.burst_seconds else 1
             steps[side] = _stepper(timer.device, width, depth, side)
-    # One step is longer than a usual burst.
-    times = replace(timer, burst_seconds=3 * timer.burst_seconds).measure(steps, graph=False)
+    # One step is about as long as a usual burst.
+    times = replace(timer, burst_seconds=2.5 * timer.burst_seconds).measure(steps, graph=False)
     peers = {name: times[name] for name in _PEERS if name in times}
     for operand, goals in GOALS.items():
         if operand in times and peers:
@@ -84,7 +90,8 @@ def _convert(model: Any, side: str) -> None:
             raise BenchmarkError("the baseline needs torchao: pip install torchao") from None
         convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
     elif side != "dense":
-        recipe = thinly.Recipe(weight_grad="mvue", fp8=True, operand=side)
+        weight_grad = "dense" if side == "none" else "mvue"
+        recipe = thinly.Recipe(weight_grad=weight_grad, fp8=True, operand=side)
         thinly.sparsify(model, recipe, exclude="lm_head", fuse=True)
     for block in model.model.layers:
         block.compile(dynamic=False)
@@ -113,7 +120,8 @@ def _check(device: torch.device, width: int, side: str) -> None:
         return [output.logits.detach(), *(layer.weight.grad for layer in layers)]
 
     tolerance = 0.05 + 1.5 * FP8_ERROR * (side != "dense") + SWAP_ERROR * (side == "activations")
-    check_alike(side, results(model), results(twin), tolerance, (2, 3) if side in GOALS else ())
+    sampled = (2, 3) if side in ("weights", "activations") else ()
+    check_alike(side, results(model), results(twin), tolerance, sampled)
 
 
 def _stepper(device: torch.device, width: int, depth: int, side: str) -> Variant:
@@ -141,7 +149,5 @@ def _compile(timer: Timer, width: int, side: str) -> Iterator[Case]:
 
 
 AHEAD = tuple(
-    partial(_compile, width=width, side=side)
-    for side in (*_PEERS[::-1], *GOALS)
-    for width in MODELS
+    partial(_compile, width=width, side=side) for width in MODELS for side in _sides(width)
 )
