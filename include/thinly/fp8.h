@@ -1,8 +1,8 @@
-// The operands of a 2:4 product in FP8 (e4m3) with one scale for each matrix, on Hopper or a CPU.
+// The operands of a 2:4 product in FP8 (e4m3), on Hopper or a CPU.
 //
 // A matrix is quantised in two passes: one finds its maxima, and one rounds
 // x * (448 / largest). An Inf or NaN anywhere makes the scale, and so the whole product, not
-// finite.
+// finite. With `each_row`, one pass does the same for every row alone, and reads no maxima.
 #pragma once
 
 #include "thinly/mvue.h"
@@ -46,7 +46,8 @@ const char* unsupported_reason(const Target& target, DType dtype);
 /// On a GPU, `elements` must be 16-byte aligned.
 void find_maxima(const Context& context, const VectorView& elements, float* maxima);
 
-/// What one pass over a dense matrix writes. Any part may be absent.
+/// What one pass over a dense matrix writes. Any part may be absent. Only `plain` may have a
+/// scale for each row, and it must then come alone.
 struct Outputs {
   Matrix plain = {};
   Matrix transpose = {};

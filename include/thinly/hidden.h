@@ -33,6 +33,7 @@ struct Sample {
   fp8::Packed rounded_t = {};
   const float* maxima = nullptr;
   MutableVectorView sums = {};
+  fp8::Packed rounded = {};  ///< Optional, beside `rounded_t`: the matrix itself in FP8.
 };
 
 int64_t sample_workspace(const Target& target, const two_four::Packed& from);

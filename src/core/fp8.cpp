@@ -52,7 +52,15 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
               const Outputs& outputs, Workspace workspace) {
   check_source(context, matrix.dtype);
   check_matrix(context, "the matrix", matrix);
-  check_maxima(maxima);
+  if (outputs.plain.each_row) {
+    require(outputs.transpose.data == nullptr && outputs.sampled_t.values == nullptr &&
+                outputs.sums.data == nullptr,
+            "a matrix with a scale for each row must be the pass's only output");
+  } else {
+    require(!outputs.transpose.each_row && !outputs.sampled_t.each_row,
+            "a transpose takes one scale");
+    check_maxima(maxima);
+  }
   if (outputs.plain.data != nullptr) {
     check_fp8_matrix("the FP8 matrix", outputs.plain, matrix.rows, matrix.cols);
   }
@@ -69,7 +77,7 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
     check_workspace(workspace,
                     mvue::sums_workspace(target_of(context.device), matrix.rows, matrix.cols));
   }
-  if (matrix.cols == 0) return;
+  if (matrix.cols == 0 || (outputs.plain.each_row && outputs.plain.data == nullptr)) return;
   kernels_of(context.device).quantise(context, matrix, maxima, outputs, workspace);
 }
 
@@ -88,6 +96,7 @@ void tile(const Context& context, const MatrixView& matrix, two_four::Algorithm 
   check_maxima(maxima);
   require(algorithm >= two_four::Algorithm::kMagnitude && algorithm <= two_four::Algorithm::kCausal,
           "the algorithm must be one for tiles, not ", static_cast<int>(algorithm));
+  require(!outputs.packed.each_row && !outputs.packed_t.each_row, "tiles take one scale");
   require(is_aligned(given, 8) && is_aligned(outputs.tile_mask, 8),
           "a tile mask must be aligned to 8 bytes");
   if (outputs.packed.values != nullptr) {
@@ -107,7 +116,7 @@ void quantise(const Context& context, const two_four::Packed& from, const float*
   check_support(context, from.dtype);
   check_packed("the packed matrix", from, to.rows, to.cols);
   check_packed("the FP8 matrix", to, from.rows, from.cols);
-  check_maxima(maxima);
+  if (!to.each_row) check_maxima(maxima);
   if (from.rows == 0 || from.cols == 0) return;
   kernels_of(context.device).quantise_packed(context, from, maxima, to);
 }

@@ -78,6 +78,10 @@ void sample(const Context& context, const two_four::Packed& from, const Sample& 
     if (const char* reason = fp8::unsupported_reason(target, from.dtype)) reject(reason);
     require(is_aligned(sample.maxima, 16), "the maxima must be aligned to 16 bytes");
     check_packed("the sampled transpose", sample.rounded_t, from.cols, from.rows);
+    if (sample.rounded.values != nullptr) {
+      check_packed("the FP8 matrix", sample.rounded, from.rows, from.cols);
+    }
+    require(!sample.rounded_t.each_row && !sample.rounded.each_row, "a sample takes one scale");
   } else {
     check_packed("the sampled transpose", sample.packed_t, from.cols, from.rows);
     check_dtype("the sampled transpose", sample.packed_t.dtype, from.dtype);

@@ -47,25 +47,25 @@ struct Kept {
 template <class W>
 THINLY_INLINE Kept<W> sample_group(const W (&x)[4], uint32_t sixteen_bits) {
   const W sizes[4] = {magnitude(x[0]), magnitude(x[1]), magnitude(x[2]), magnitude(x[3])};
-  const W pairs[2] = {greatest(sizes[0], sizes[1]), greatest(sizes[2], sizes[3])};
+  const W halves[2] = {sizes[0] + sizes[1], sizes[2] + sizes[3]};
+  const W total = halves[0] + halves[1];
   // Added up afresh: subtracting from S would cancel where one entry dominates.
-  const W rest = least(sizes[0], sizes[1]) + least(sizes[2], sizes[3]) + least(pairs[0], pairs[1]);
-  const W total = (sizes[0] + sizes[1]) + (sizes[2] + sizes[3]);
-  const W floor = least(total / 2, rest);
-  const W unit = floor > 0 ? floor : total;
+  const W rest =
+      least(least(sizes[0], sizes[1]) + halves[1], least(sizes[2], sizes[3]) + halves[0]);
+  const W unit = least(total / 2, rest);
 
+  // Neither point lies a whole unit from its end, so the chances need no cap here. With at most one
+  // non-zero entry both points lie at the ends, and the last entry fills the second slot.
   const W fraction = uniform(sixteen_bits);
   const W from_left = unit * fraction;
   const W from_right = unit * (1 - fraction);
-  const auto length = [&](int i) { return least(sizes[i], unit); };
-  const bool past[2] = {from_left >= length(0), from_left >= length(0) + length(1)};
-  // The points meet only in a lone non-zero entry, and its neighbour then fills the other slot.
-  const bool is_last = past[1] || from_right <= length(3);
-  const bool is_third = past[0] || from_right <= length(3) + length(2);
+  const bool past[2] = {from_left >= sizes[0], from_left >= halves[0]};
+  const bool is_last = past[1] || from_right <= sizes[3];
+  const bool is_third = past[0] || from_right <= halves[1];
 
   // Zero times a total that is not finite is NaN, so that such a group is never lost.
   const auto raised = [&](W value) {
-    return with_sign_of(greatest(magnitude(value), floor) + total * 0, value);
+    return with_sign_of(greatest(magnitude(value), unit) + total * 0, value);
   };
   return {{raised(past[1]   ? x[2]
                   : past[0] ? x[1]

@@ -50,6 +50,12 @@ bool Pass::passes_gradient(int layer) const {
   return settings_.needed % (1 << earlier) != 0;
 }
 
+/// Whether weight gradients are FP8 products, which read each input's transpose.
+bool Pass::keeps_transposes() const {
+  return products_.fp8() && !products_.each_row() &&
+         (settings_.mvue || settings_.operand == Operand::kNone);
+}
+
 Matrix Pass::result(Shape shape, int64_t features) const {
   shape.back() = features;
   return Matrix::of(products_.empty(shape, products_.dtype()));
@@ -94,6 +100,7 @@ Dense Pass::dense_transpose(int layer) {
 Wanted Pass::wanted_of_gradient(int layer) const {
   Wanted wanted = {.plain = passes_gradient(layer)};
   if (seed_ && trains(layer)) wanted.draw = draw_of(products_, *seed_, layer);
+  wanted.transpose = !seed_ && trains(layer) && keeps_transposes();
   if (layer == last_ && needs(2 + 2 * layer)) wanted.sums = weight(layer).dtype;
   return wanted;
 }
@@ -109,14 +116,21 @@ void Pass::find_weight_gradient(int layer, const Matrix& grad, const Forms& form
                                 const Part& kept) {
   if (!trains(layer)) return;
   require(kept.has_value(), "backward needs the layer's input");
-  if (!forms.sampled_t) {
+  if (!forms.sampled_t && !keeps_transposes()) {
     gradients_.weights[layer] = weight_gradient(products_, grad, Matrix::of(*kept), weight(layer));
     return;
   }
   const Dense input_t = transposed_input(kept, layer, grad.view.rows);
-  const Tensor found = products_.empty_like(weight(layer), products_.dtype());
-  products_.multiply(input_t, *forms.sampled_t, {}, Matrix{found, matrix_of(found)}.t());
-  gradients_.weights[layer] = found;
+  const Tensor memory = products_.empty_like(weight(layer), products_.dtype());
+  const Matrix found = {memory, matrix_of(memory)};
+  if (forms.sampled_t) {
+    products_.multiply(input_t, *forms.sampled_t, {}, found.t());
+  } else if (found.view.col_stride == 1) {
+    products_.multiply(forms.transpose.value(), input_t, {}, found);
+  } else {
+    products_.multiply(input_t, forms.transpose.value(), {}, found.t());
+  }
+  gradients_.weights[layer] = memory;
 }
 
 }  // namespace thinly::adapter

@@ -50,7 +50,7 @@ class Pass {
   bool trains(int layer) const { return needs(1 + 2 * layer); }
   bool trains_firsts() const { return trains(0) || (last_ == 2 && trains(1)); }
   bool passes_gradient(int layer) const;
-  bool keeps_transposes() const { return settings_.mvue && products_.fp8(); }
+  bool keeps_transposes() const;
   MatrixView weight(int layer) const { return weights_[layer]->view; }
   Matrix result(Shape shape, int64_t features) const;
   void release(Part& part) const;

@@ -22,12 +22,13 @@ Settings settings_of(int64_t operand, int64_t algorithm, int64_t activation, boo
           needed};
 }
 
-/// Returns y, and then the parts of `Saved`.
+/// Returns y, and then the parts of `Saved`. `each_token`, in place of `fp8` and without
+/// `keeps_weights`, rounds with a scale for each token. Backward then runs without FP8.
 std::tuple<Tensor, Part, Part, Part, Part, Part, Part, Part> forward(
     const Tensor& x, const Tensor& w0, const Part& b0, const Part& w1, const Part& b1,
     const Part& w2, const Part& b2, ScalarType dtype, int64_t operand, int64_t algorithm,
-    int64_t activation, bool mvue, bool fp8, bool keeps_weights, int64_t needed) {
-  Products products(x, dtype_of(dtype), fp8);
+    int64_t activation, bool mvue, bool fp8, bool each_token, bool keeps_weights, int64_t needed) {
+  Products products(x, dtype_of(dtype), fp8 || each_token, each_token);
   Pass pass(products, settings_of(operand, algorithm, activation, mvue, keeps_weights, needed),
             {w0, w1, w2});
   const Tensor y = pass.forward(x, {b0, b1, b2});
@@ -40,8 +41,8 @@ std::tuple<Part, Part, Part, Part, Part, Part, Part, Part> backward(
     const Tensor& grad, const Part& x, const Tensor& w0, const Part& w1, const Part& w2,
     const Part& of_w0, const Part& of_w1, const Part& of_w2, const Part& input, const Part& pre,
     const Part& up, const Part& hidden, const Part& seed, bool owns_saved, int64_t operand,
-    int64_t algorithm, int64_t activation, bool mvue, bool fp8, bool keeps_weights,
-    int64_t needed) {
+    int64_t algorithm, int64_t activation, bool mvue, bool fp8, bool /*each_token*/,
+    bool keeps_weights, int64_t needed) {
   Products products(grad, dtype_of(grad), fp8);
   Pass pass(products, settings_of(operand, algorithm, activation, mvue, keeps_weights, needed),
             {w0, w1, w2});
@@ -52,9 +53,9 @@ std::tuple<Part, Part, Part, Part, Part, Part, Part, Part> backward(
 
 }  // namespace
 
-#define THINLY_SETTINGS                                                                       \
-  "int operand, int algorithm, int activation, bool mvue, bool fp8, bool keeps_weights, int " \
-  "needed)"
+#define THINLY_SETTINGS                                                                \
+  "int operand, int algorithm, int activation, bool mvue, bool fp8, bool each_token, " \
+  "bool keeps_weights, int needed)"
 #define THINLY_SEVEN_PARTS "Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {

@@ -17,15 +17,17 @@ float* maxima_after(const Sparse& hidden) {
   return reinterpret_cast<float*>(end - kMaximaBytes);
 }
 
-/// What `Products::forms` would give of the matrix written out: its sample, and its sums.
-Forms sampled(Products& products, const Sparse& wide, const float* maxima, const Wanted& wanted) {
+/// What `Products::forms` would give of the matrix written out: its sample, and its sums. The
+/// same pass rounds the matrix itself into `rounded`, if that is present.
+Forms sampled(Products& products, const Sparse& wide, const float* maxima, const Wanted& wanted,
+              const fp8::Packed& rounded = {}) {
   const two_four::Packed from = wide.packed;
   Forms forms;
   forms.sampled_t = products.room(from.cols, from.rows, products.operand_dtype());
   if (wanted.sums) forms.sums = products.empty({from.cols}, *wanted.sums);
-  const hidden::Sample sample = {wanted.draw.value(), forms.sampled_t->packed,
+  const hidden::Sample sample = {wanted.draw.value(),      forms.sampled_t->packed,
                                  forms.sampled_t->rounded, products.fp8() ? maxima : nullptr,
-                                 vector_of(forms.sums)};
+                                 vector_of(forms.sums),    rounded};
   hidden::sample(products.context(), from, sample,
                  products.workspace(hidden::sample_workspace(products.target(), from)));
   return forms;
@@ -117,16 +119,21 @@ void Pass::activations_backward(const Tensor& any_grad, const Part& x) {
     wanted = wanted_of_gradient(layer);
     wanted.plain = false;
     if (needs(2 + 2 * layer)) wanted.sums = weight(layer).dtype;
+    std::optional<Sparse> rounded;
+    if (needs(0) && wanted.draw && products_.fp8()) {
+      rounded = products_.room(tokens, hidden.packed.cols, DType::kFloat8);
+    }
     if (trains(layer) || wanted.sums) {
       // With a sample, only the matrix's number of tokens is read.
       const Matrix dense = wanted.draw ? grad : products_.expanded(output);
-      const Forms of_output = wanted.draw ? sampled(products_, output, maxima, wanted)
+      const Forms of_output = wanted.draw ? sampled(products_, output, maxima, wanted,
+                                                    rounded ? rounded->rounded : fp8::Packed{})
                                           : products_.forms(dense, nullptr, wanted);
       gradients_.biases[layer] = of_output.sums;
       find_weight_gradient(layer, dense, of_output, saved.input ? saved.input : x);
     }
     if (needs(0)) {
-      const Sparse operand = products_.as_operand(output, maxima);
+      const Sparse operand = rounded ? *rounded : products_.as_operand(output, maxima);
       const Matrix term = result(shape_with_last(any_grad, 0), weight(layer).cols);
       products_.multiply(dense_transpose(layer), operand, {}, term.t());
       gradients_.input[layer] = term.owner;

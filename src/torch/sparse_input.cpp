@@ -11,14 +11,15 @@ Tensor Pass::input_forward(const Tensor& any_x) {
   const Matrix x = Matrix::of(any_x);
   const int64_t tokens = x.view.rows;
   const bool on_tiles = settings_.algorithm != two_four::Algorithm::kRows;
-  const DType dtype = on_tiles ? products_.operand_dtype() : products_.dtype();
+  const bool rounds_later = !on_tiles || products_.each_row();
+  const DType dtype = rounds_later ? products_.dtype() : products_.operand_dtype();
   const Sparse plain = products_.lasting_room(tokens, x.view.cols, dtype);
   std::optional<Sparse> transpose;
   if (trains(0) && on_tiles) transpose = products_.lasting_room(x.view.cols, tokens, dtype);
   products_.pack(x, {settings_.algorithm}, &plain, transpose ? &*transpose : nullptr);
   if (trains(0)) saved.hidden = transpose.value_or(plain).owner;
 
-  const Sparse operand = on_tiles ? plain : products_.as_operand(plain, nullptr);
+  const Sparse operand = rounds_later ? products_.as_operand(plain, nullptr) : plain;
   const Dense w = dense_weight(0);
   const Matrix y = result(shape_with_last(any_x, 0), weight(0).rows);
   products_.multiply(w, operand, {}, y.t());

@@ -166,7 +166,7 @@ void Pass::weights_backward(const Tensor& any_grad, const Part& x) {
   gradients_.biases[last_] = forms.sums;
   if (last_ == 0 && !forms.sampled_t) {
     if (needs(0)) gradients_.input[0] = pass_back(0, *forms.plain, shape);
-    return find_weight_gradient(0, grad, forms, x);
+    return find_weight_gradient(0, grad, forms, saved.input ? saved.input : x);
   }
   Part& kept = last_ == 0 ? saved.input : saved.hidden;
   find_weight_gradient(last_, grad, forms, kept ? kept : x);

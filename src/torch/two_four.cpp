@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "formats/fp8_layout.h"
 #include "torch/dense.h"
 #include "torch/tuned.h"
 
@@ -40,8 +41,12 @@ Tensor fp8_tensor(const Dense& dense, int64_t cols, bool transpose = false) {
               transpose ? Shape{1, stride} : Shape{stride, 1}, aoti_torch_dtype_float8_e4m3fn());
 }
 
-Tensor scale_tensor(const Dense& dense) {
-  return over(dense.matrix.owner, dense.rounded.scale, {1, 1}, {1, 1}, aoti_torch_dtype_float32());
+/// Its scales as a column, or as a row for its transpose.
+Tensor scale_tensor(const Dense& dense, bool transpose = false) {
+  const int64_t count = dense.rounded.each_row ? dense.rounded.rows : 1;
+  return over(dense.matrix.owner, dense.rounded.scale,
+              transpose ? Shape{1, count} : Shape{count, 1}, {transpose ? count : 1, 1},
+              aoti_torch_dtype_float32());
 }
 
 }  // namespace
@@ -167,9 +172,13 @@ void Products::pack(const Matrix& matrix, const Masking& masking, const Sparse* 
 
 Sparse Products::as_operand(const Sparse& wide, const float* found) {
   if (!fp8_) return wide;
-  Sparse result = room(wide.packed.rows, wide.packed.cols, DType::kFloat8);
-  fp8::quantise(context(), wide.packed, found != nullptr ? found : find_maxima(wide.packed),
-                result.rounded);
+  const int64_t rows = wide.packed.rows;
+  const int64_t cols = wide.packed.cols;
+  const int64_t bytes = Sparse::bytes(rows, cols, DType::kFloat8) + row_scale_bytes(rows);
+  Sparse result = Sparse::in(temporary(bytes), rows, cols, DType::kFloat8);
+  result.rounded.each_row = each_row_;
+  if (found == nullptr && !each_row_) found = find_maxima(wide.packed);
+  fp8::quantise(context(), wide.packed, found, result.rounded);
   return result;
 }
 
@@ -186,7 +195,7 @@ Forms Products::forms(const Matrix& x, const float* found, const Wanted& wanted)
       return forms;
     }
   }
-  if (rounds && found == nullptr) found = find_maxima(x);
+  if (rounds && found == nullptr && !each_row_) found = find_maxima(x);
   if (wanted.draw) forms.sampled_t = room(cols, rows, operand_dtype());
   if (wanted.sums) forms.sums = empty({cols}, *wanted.sums);
   const Workspace for_sums = scratch(wanted.sums ? mvue::sums_workspace(target(), rows, cols) : 0);
@@ -197,7 +206,9 @@ Forms Products::forms(const Matrix& x, const float* found, const Wanted& wanted)
   }
   fp8::Outputs outputs = {.sums = vector_of(forms.sums)};
   if (wanted.plain) {
-    forms.plain = Dense::fp8_in(temporary(Dense::fp8_bytes(rows, cols)), rows, cols);
+    const int64_t bytes = Dense::fp8_bytes(rows, cols) + row_scale_bytes(rows);
+    forms.plain = Dense::fp8_in(temporary(bytes), rows, cols);
+    forms.plain->rounded.each_row = each_row_;
     outputs.plain = forms.plain->rounded;
   }
   if (wanted.transpose) {
@@ -262,9 +273,11 @@ void Products::multiply(const Dense& x, const Dense& w, const Part& bias, const 
   if (context().device == Device::kCuda && y.view.cols % 16 == 0 && depth > 0 && !y.view.empty()) {
     // Rows are padded with zeros, to a depth that cuBLAS takes.
     const int64_t padded = fp8::row_bytes(depth);
+    // Without it, cuBLAS adds parts of each sum in fp32.
+    const bool fast_accumulation = depth <= fp8::kLongestPlainSum;
     dispatch("aten::_scaled_mm", "out", fp8_tensor(x, padded), fp8_tensor(w, padded, true),
-             scale_tensor(x), scale_tensor(w), narrow_bias, Part(),
-             std::optional(y.owner.scalar_type()), /*use_fast_accum=*/true, y.tensor());
+             scale_tensor(x), scale_tensor(w, true), narrow_bias, Part(),
+             std::optional(y.owner.scalar_type()), fast_accumulation, y.tensor());
     return;
   }
   // cuBLAS takes no such shape, and torch's FP8 on a CPU obeys autocast. So widen the operands.

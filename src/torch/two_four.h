@@ -65,13 +65,16 @@ struct Masking {
   uint8_t* mask = nullptr;
 };
 
-/// An operator call whose products give `dtype`.
+/// An operator call whose products give `dtype`. With `each_row`, FP8 has a scale for each row of
+/// all but a 2:4 weight, so that no token affects another, and there is no transpose or sample.
 class Products : public Call {
  public:
-  Products(const Tensor& first, DType dtype, bool fp8) : Call(first), dtype_(dtype), fp8_(fp8) {}
+  Products(const Tensor& first, DType dtype, bool fp8, bool each_row = false)
+      : Call(first), dtype_(dtype), fp8_(fp8), each_row_(each_row) {}
 
   DType dtype() const { return dtype_; }
   bool fp8() const { return fp8_; }
+  bool each_row() const { return each_row_; }
   DType operand_dtype() const { return fp8_ ? DType::kFloat8 : dtype_; }
 
   /// In FP8, one of three places for a matrix's maxima. The passes here use the first. Else null.
@@ -112,12 +115,16 @@ class Products : public Call {
   /// The offset of that many bytes in the pool, if they fit.
   std::optional<int64_t> pooled(int64_t bytes);
   Bytes temporary(int64_t bytes);
+  int64_t row_scale_bytes(int64_t rows) const {
+    return each_row_ ? rows * int64_t{sizeof(float)} : 0;
+  }
   Workspace scratch(int64_t bytes);
   const float* find_maxima(const two_four::Packed& packed);
   const float* find_maxima(const Matrix& x);
 
   DType dtype_;
   bool fp8_;
+  bool each_row_;
   std::optional<Bytes> maxima_;
   Part pool_;
   int64_t pooled_ = 0;

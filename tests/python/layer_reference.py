@@ -170,6 +170,8 @@ def _of_two_four_weights(layer, x, grad, expands, seed):
 def _weight_gradient(layer, x, grad, seed):
     fp8 = _in_fp8(layer, grad)
     if layer.recipe.weight_grad == "dense" or grad.numel() == 0:
+        if fp8 and layer.recipe.operand != "weights":
+            return fp8_bounds(grad.dtype, through_fp8(grad).t(), through_fp8(x))
         return product_bounds(grad.dtype, grad.t(), x)
     # FP8 takes the sample before it is rounded to 16 bits.
     sample = grad.float() if fp8 and grad.element_size() == 2 else grad

@@ -32,7 +32,8 @@ EITHER = False, True
 
 def _settings(fp8, needed, activation="gelu"):
     """2:4 weights, of which only the masks are saved."""
-    return native.OPERANDS["weights"], 0, native.ACTIVATIONS[activation], False, fp8, False, needed
+    function = native.ACTIVATIONS[activation]
+    return native.OPERANDS["weights"], 0, function, False, fp8, False, False, needed
 
 
 def _forward(x, layers, fp8, activation="gelu"):

@@ -30,7 +30,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 Part = Tensor | None
 
-_WEIGHTS, _INPUT, _ACTIVATIONS = (OPERANDS[name] for name in ("weights", "input", "activations"))
+_WEIGHTS, _NONE, _INPUT, _ACTIVATIONS = (
+    OPERANDS[name] for name in ("weights", "none", "input", "activations")
+)
 _MAXIMA_BYTES = 1024
 _ANY_WEIGHT = 0b101010
 # With a smaller gradient, freeing saved tensors early would cost more time than it is worth.
@@ -76,8 +78,8 @@ def _save(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Part]) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> Sequence[Part]:
     x, w0, w1, w2, *saved = ctx.saved_tensors
-    operand, _, _, mvue, fp8, _, needed = ctx.settings
-    is_plain = w1 is None and operand == _WEIGHTS and not (mvue or fp8)
+    operand, _, _, mvue, fp8, each_token, _, needed = ctx.settings
+    is_plain = w1 is None and operand == _WEIGHTS and not (mvue or fp8 or each_token)
     if is_grad_enabled():
         if is_plain:
             return _differentiable_gradients(grad, x, w0, saved[0], needed)
@@ -113,7 +115,7 @@ def _differentiable_gradients(
 @torch.library.register_fake("thinly::semi_sparse_forward")
 def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Part, ...]:
     weights = [weight for weight in inputs[:6:2] if weight is not None]
-    dtype, operand, algorithm, _, mvue, fp8, keeps_weights, needed = inputs[6:]
+    dtype, operand, algorithm, _, mvue, fp8, _, keeps_weights, needed = inputs[6:]
     tokens, last = math.prod(x.shape[:-1]), len(weights) - 1
     (out_features, hidden_features), in_features = weights[last].shape, x.shape[-1]
     y = x.new_empty(*x.shape[:-1], out_features, dtype=dtype)
@@ -141,7 +143,8 @@ def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Part, ...]:
             size = native.fp8_bytes(cols, rows)
             of_weights[layer] = room(size, passes_gradient and fp8 and keeps_weights)
     trains_firsts = needed & (0b1010 if last == 2 else 0b10)
-    x_t = room(native.fp8_bytes(in_features, tokens), trains_firsts and mvue and fp8)
+    keeps_transposes = fp8 and (mvue or operand == _NONE)
+    x_t = room(native.fp8_bytes(in_features, tokens), trains_firsts and keeps_transposes)
     if operand == _ACTIVATIONS:
         size = native.values_bytes(tokens, hidden_features, dtype)
         pre, up = (room(size, reaches_last and last > layer) for layer in range(2))
@@ -149,14 +152,15 @@ def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Part, ...]:
         return y, *of_weights, x_t, pre, up, room(size, reaches_last or trains_last)
     pre, up = (hidden_like(reaches_last and last > layer) for layer in range(2))
     hidden = hidden_like(last and trains_last)
-    if mvue and fp8:
+    if keeps_transposes:
         hidden = room(native.fp8_bytes(hidden_features, tokens), last and trains_last)
     return y, *of_weights, x_t, pre, up, hidden
 
 
 @torch.library.register_fake("thinly::semi_sparse_backward")
 def _backward_shapes(grad: Tensor, x: Part, *inputs: Any) -> tuple[Part, ...]:
-    weights, (operand, algorithm, _, mvue, _, _, needed) = inputs[:3], inputs[-7:]
+    weights, (operand, algorithm, _, mvue, fp8, _, _, needed) = inputs[:3], inputs[-8:]
+    is_narrow = mvue or (fp8 and operand == _NONE)
     wanted = needed & 1, needed & 1 and weights[2] is not None
     found = [grad.new_empty(*grad.shape[:-1], weights[0].shape[1]) if w else None for w in wanted]
     for layer, weight in enumerate(weights):
@@ -164,7 +168,7 @@ def _backward_shapes(grad: Tensor, x: Part, *inputs: Any) -> tuple[Part, ...]:
         if needed & 2 << 2 * layer and operand == _INPUT and algorithm != ROWS:
             of_weight = grad.new_empty(weight.shape)
         elif needed & 2 << 2 * layer:
-            of_weight = native.empty_like(weight, grad.dtype if mvue else weight.dtype)
+            of_weight = native.empty_like(weight, grad.dtype if is_narrow else weight.dtype)
         found += of_weight, weight.new_empty(weight.shape[0]) if needed & 4 << 2 * layer else None
     return tuple(found)
 
@@ -173,7 +177,7 @@ semi_sparse = Operation(
     "semi_sparse",
     "Tensor x, Tensor w0, Tensor? b0, Tensor? w1, Tensor? b1, Tensor? w2, Tensor? b2, "
     "ScalarType dtype, int operand, int algorithm, int activation, bool mvue, bool fp8, "
-    "bool keeps_weights",
+    "bool each_token, bool keeps_weights",
     differentiable=7,
     run=_run,
     save=_save,

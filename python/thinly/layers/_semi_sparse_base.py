@@ -20,8 +20,6 @@ Built = TypeVar("Built", bound="LinearWithRecipe")
 # The dense operand's rows, and the sparse one's rows and columns.
 Shape = tuple[int, int, int]
 
-_IN_EVAL = "in eval mode no sample may affect another through a shared scale"
-
 
 class WithRecipe(MaskedState, Layer):
     weight: Tensor
@@ -34,11 +32,11 @@ class WithRecipe(MaskedState, Layer):
     def _settings(self, x: Tensor, operand: str, activation: int = 0) -> tuple[Any, ...]:
         """The last inputs of `semi_sparse`, for products in x's dtype."""
         recipe, dtype = self.recipe, x.dtype
-        fp8 = recipe.fp8 and self._in_fp8(x, dtype)
+        fp8, each_token = self._roundings(x, dtype)
         # A kept copy would undo what sharding saves, and no GPU kernel reads a packed fp32 one.
         keeps = not (self._is_fsdp_managed_module or (dtype is torch.float32 and x.is_cuda))
-        mvue = recipe.weight_grad == "mvue"
-        return dtype, OPERANDS[operand], recipe._rule, activation, mvue, fp8, keeps
+        mvue, keeps = recipe.weight_grad == "mvue", keeps and not each_token
+        return dtype, OPERANDS[operand], recipe._rule, activation, mvue, fp8, each_token, keeps
 
     def _split_over(self, mesh: Any, dim: int, source: int | None) -> None:
         self._check_own("weight", "splitting it")
@@ -47,7 +45,11 @@ class WithRecipe(MaskedState, Layer):
         split.distribute(self, "weight", weight_and_bias(self)[0], stored_dim, mesh, source)
 
     def _in_fp8(self, x: Tensor, dtype: torch.dtype) -> bool:
-        return self.recipe.fp8 and self.training and not fp8_obstacle(x.device, dtype)
+        return self.recipe.fp8 and not fp8_obstacle(x.device, dtype)
+
+    def _roundings(self, x: Tensor, dtype: torch.dtype) -> tuple[bool, bool]:
+        """Whether FP8 takes a scale for each matrix, and whether it takes one for each token."""
+        return (self.training, not self.training) if self._in_fp8(x, dtype) else (False, False)
 
     def _check_transformable(self) -> None:
         if self.recipe.fp8 or self.recipe.weight_grad == "mvue":
@@ -62,7 +64,7 @@ class WithRecipe(MaskedState, Layer):
         if weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
         device, dtype = weight.device, compute_dtype(weight)
-        no_fp8 = self.recipe.fp8 and (fp8_obstacle(device, dtype) if self.training else _IN_EVAL)
+        no_fp8 = self.recipe.fp8 and fp8_obstacle(device, dtype)
         kernel, reason = self._kernel(device, dtype, self.recipe.fp8 and not no_fp8, fused)
         reasons = filter(None, (reason, f"it runs without FP8, since {no_fp8}" if no_fp8 else None))
         return replace(record, kernel=kernel, reason="; ".join(reasons) or None)

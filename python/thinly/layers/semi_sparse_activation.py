@@ -50,7 +50,15 @@ class SemiSparseActivationLinear(MasksTokens, LinearWithRecipe):  # type: ignore
             return F.linear(masked.view(input.shape), weight, bias)
         # The input is ranked before autocast rounds it.
         dtype, mvue = compute_dtype(weight), each_alone and recipe.weight_grad == "mvue"
-        settings = dtype, native.OPERANDS["input"], rule, 0, mvue, self._in_fp8(input, dtype), False
+        settings = (
+            dtype,
+            native.OPERANDS["input"],
+            rule,
+            0,
+            mvue,
+            *self._roundings(input, dtype),
+            False,
+        )
         return semi_sparse(input, weight, bias, None, None, None, None, *settings)
 
     def to_dense(self) -> nn.Linear:

@@ -36,6 +36,84 @@ void round_matrix(const Context& context, const MatrixView& matrix, const Scalin
   });
 }
 
+void round_each_row(const Context& context, const MatrixView& matrix, const fp8::Matrix& to) {
+  const int64_t stride = fp8::row_bytes(to.cols);
+  visit(matrix.dtype, [&]<class T>(T) {
+    parallel(context_for(context, to.rows * to.cols), to.rows, [&](int64_t row) {
+      const auto element = [&](int64_t col) { return convert<float>(at<T>(matrix, row, col)); };
+      uint32_t largest = 0;
+      for (int64_t col = 0; col < to.cols; ++col) largest = fp8::larger_size(largest, element(col));
+      const Scaling scaling = Scaling::of_row(largest);
+      to.scale[row] = scaling.scale;
+      E4m3* bytes = static_cast<E4m3*>(to.data) + row * stride;
+      for (int64_t col = 0; col < to.cols; ++col) bytes[col] = scaling.round(element(col));
+      __builtin_memset(bytes + to.cols, 0, stride - to.cols);
+    });
+  });
+}
+
+/// The row of a 16-bit record to which a value belongs.
+constexpr int row_of_value(int index) { return index / 256 * 8 + index / 8 % 8; }
+
+/// Writes the scales of a slab's rows, and gives their multipliers.
+void scale_rows(const two_four::Packed& from, int64_t slab, float* scales,
+                float (&multipliers)[kRecordSide]) {
+  const auto layout = two_four::Layout::of(from.rows, from.cols);
+  uint32_t largest[kRecordSide] = {};
+  visit(from.dtype, [&]<class T>(T) {
+    for (int64_t step = 0; step < layout.steps; ++step) {
+      const T* values =
+          static_cast<const T*>(from.values) + layout.record(slab, step) * two_four::kRecordValues;
+      for (int i = 0; i < two_four::kRecordValues; ++i) {
+        uint32_t& of_row = largest[row_of_value(i)];
+        of_row = fp8::larger_size(of_row, convert<float>(values[i]));
+      }
+    }
+  });
+  for (int row = 0; row < kRecordSide; ++row) {
+    const Scaling scaling = Scaling::of_row(largest[row]);
+    multipliers[row] = scaling.multiplier;
+    if (slab * kRecordSide + row < from.rows) scales[slab * kRecordSide + row] = scaling.scale;
+  }
+}
+
+/// Two records make one in FP8, and the last may lack its second.
+void round_record(const two_four::Packed& from, int64_t slab, int64_t step,
+                  const float (&multipliers)[kRecordSide], const fp8::Packed& to) {
+  using namespace two_four;
+  const Layout wide = Layout::of(from.rows, from.cols);
+  E4m3 bytes[kRecordValues] = {};
+  uint8_t positions[kRecordMetadataBytes];
+  __builtin_memset(positions, static_cast<uint8_t>(metadata_of(0)), sizeof(positions));
+  if (step < wide.steps) {
+    const int64_t record = wide.record(slab, step);
+    float scaled[kRecordValues];
+    visit(from.dtype, [&]<class T>(T) {
+      const T* values = static_cast<const T*>(from.values) + record * kRecordValues;
+      for (int first = 0; first < kRecordValues; first += 8) {
+        const float multiplier = multipliers[row_of_value(first)];
+        for (int i = first; i < first + 8; ++i) scaled[i] = convert<float>(values[i]) * multiplier;
+      }
+    });
+    for (int i = 0; i < kRecordValues; ++i) bytes[i] = fp8::round_to_e4m3(scaled[i]);
+    __builtin_memcpy(positions,
+                     static_cast<const uint8_t*>(from.metadata) + record * kRecordMetadataBytes,
+                     sizeof(positions));
+  }
+  const int64_t index = fp8::layout_of(to.rows, to.cols).record(slab, step / 2);
+  E4m3* values = static_cast<E4m3*>(to.values) + index * fp8::kRecordValueBytes;
+  uint8_t* metadata = static_cast<uint8_t*>(to.metadata) + index * fp8::kRecordMetadataBytes;
+  const int first = step % 2 == 0 ? 0 : kRecordSide;
+  for (int row = 0; row < kRecordSide; ++row) {
+    for (int col = 0; col < kRecordSide; col += 16) {
+      __builtin_memcpy(values + fp8::value_index(row, first + col), bytes + value_index(row, col),
+                       8);
+      __builtin_memcpy(metadata + fp8::metadata_index(row, first + col),
+                       positions + metadata_index(row, col), 2);
+    }
+  }
+}
+
 constexpr int kWordSlots = sparse::kWordCols / 2;
 
 /// The slots of a row's 64 columns from `col`, with zeros in those that are spare or past its end.
@@ -74,6 +152,7 @@ void find_maxima(const Context& context, const VectorView& elements, float* maxi
 
 void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
               const fp8::Outputs& outputs, Workspace workspace) {
+  if (outputs.plain.each_row) return round_each_row(context, matrix, outputs.plain);
   const Scaling scaling = Scaling::of_matrix(maxima);
   round_matrix(context, matrix, scaling, outputs.plain);
   round_matrix(context, matrix.t(), scaling, outputs.transpose);
@@ -83,37 +162,15 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
 
 void quantise_packed(const Context& context, const two_four::Packed& from, const float* maxima,
                      const fp8::Packed& to) {
-  using namespace two_four;
-  const Layout wide = Layout::of(from.rows, from.cols);
-  const Layout narrow = fp8::layout_of(to.rows, to.cols);
-  const Scaling scaling = Scaling::of_matrix(maxima);
-  *to.scale = scaling.scale;
-  // Two records make one, and the last may lack its second.
-  parallel(context, 2 * narrow.records(), [&](int64_t record) {
-    E4m3 bytes[kRecordValues] = {};
-    uint8_t positions[kRecordMetadataBytes];
-    __builtin_memset(positions, static_cast<uint8_t>(metadata_of(0)), sizeof(positions));
-    if (record < wide.records()) {
-      visit(from.dtype, [&]<class T>(T) {
-        const T* values = static_cast<const T*>(from.values) + record * kRecordValues;
-        for (int i = 0; i < kRecordValues; ++i) bytes[i] = scaling.round(convert<float>(values[i]));
-      });
-      __builtin_memcpy(positions,
-                       static_cast<const uint8_t*>(from.metadata) + record * kRecordMetadataBytes,
-                       sizeof(positions));
-    }
-    const int64_t step = record / wide.slabs;
-    const int64_t index = narrow.record(record % wide.slabs, step / 2);
-    E4m3* values = static_cast<E4m3*>(to.values) + index * fp8::kRecordValueBytes;
-    uint8_t* metadata = static_cast<uint8_t*>(to.metadata) + index * fp8::kRecordMetadataBytes;
-    const int first = step % 2 == 0 ? 0 : kRecordSide;
-    for (int row = 0; row < kRecordSide; ++row) {
-      for (int col = 0; col < kRecordSide; col += 16) {
-        __builtin_memcpy(values + fp8::value_index(row, first + col), bytes + value_index(row, col),
-                         8);
-        __builtin_memcpy(metadata + fp8::metadata_index(row, first + col),
-                         positions + metadata_index(row, col), 2);
-      }
+  const two_four::Layout layout = fp8::layout_of(to.rows, to.cols);
+  const Scaling whole = to.each_row ? Scaling{} : Scaling::of_matrix(maxima);
+  if (!to.each_row) *to.scale = whole.scale;
+  parallel(context, layout.slabs, [&](int64_t slab) {
+    float multipliers[kRecordSide];
+    for (float& multiplier : multipliers) multiplier = whole.multiplier;
+    if (to.each_row) scale_rows(from, slab, to.scale, multipliers);
+    for (int64_t step = 0; step < 2 * layout.steps; ++step) {
+      round_record(from, slab, step, multipliers, to);
     }
   });
 }

@@ -45,6 +45,8 @@ void sample_packed(const Context& context, const two_four::Packed& from, const S
   if (sample.maxima != nullptr) {
     quantise(context, dense, sample.maxima,
              {.sampled_t = sample.rounded_t, .draw = sample.draw, .sums = sample.sums}, {});
+    if (sample.rounded.values != nullptr)
+      quantise_packed(context, from, sample.maxima, sample.rounded);
   } else {
     two_four_sample(context, {dense, sample.draw, sample.packed_t, sample.sums, {}});
   }

@@ -119,21 +119,24 @@ void round_tokens(Line<W, kVectors>* panel, int64_t features, Line<W, kVectors>&
   }
 }
 
-/// Turns a slab's sums of FP8 numbers into results. `tokens` has the scales of kFp8Rows, or is
-/// null.
+/// Turns a slab's sums of FP8 numbers into results, for the tokens from `token` on. `found` has
+/// their scales under kFp8Rows, and is null otherwise.
 template <class W, int kVectors>
-void scale_sums(const sparse::LinearCall& call, int64_t top, const Line<W, kVectors>* tokens,
-                Line<W, kVectors>* sums) {
-  const bool by_rows = tokens != nullptr;
+void scale_sums(const sparse::LinearCall& call, int64_t top, int64_t token,
+                const Line<W, kVectors>* found, Line<W, kVectors>* sums) {
   // Empty operands have no scales.
-  const bool whole = !by_rows && call.pattern.cols > 0;
-  const Vector<W> x_scale = Vector<W>{} + (whole ? W{*call.x_scale} : 0);
+  const bool has_scales = found != nullptr || call.pattern.cols > 0;
+  Line<W, kVectors> tokens = found != nullptr ? *found : Line<W, kVectors>{};
+  for (int t = 0; found == nullptr && has_scales && t < tokens.kTokens; ++t) {
+    const int64_t place = call.x_each_row ? smaller(token + t, call.x.rows - 1) : 0;
+    reinterpret_cast<W*>(&tokens)[t] = call.x_scale[place];
+  }
+  const bool by_rows = found != nullptr || call.w_each_row;
   for (int64_t r = 0; r < smaller(call.pattern.rows - top, kRecordSide); ++r) {
-    const W scale = by_rows ? call.scales[top + r] : whole ? *call.scales : 0;
+    const W scale = has_scales ? call.scales[by_rows ? top + r : 0] : 0;
     const W bias = bias_at<W>(call.bias, top + r);
     for (int v = 0; v < kVectors; ++v) {
-      sums[r].vectors[v] =
-          sums[r].vectors[v] * (by_rows ? tokens->vectors[v] : x_scale) * scale + bias;
+      sums[r].vectors[v] = sums[r].vectors[v] * tokens.vectors[v] * scale + bias;
     }
   }
 }
@@ -173,8 +176,8 @@ void multiply(const Context& context, const sparse::LinearCall& call, const Roun
       }
       for (int i = 0; i < count; ++i) {
         if (!plain)
-          scale_sums(call, top, call.encoding == Encoding::kFp8 ? nullptr : scales + first + i,
-                     sums[i]);
+          scale_sums(call, top, token + (first + i) * L::kTokens,
+                     call.encoding == Encoding::kFp8 ? nullptr : scales + first + i, sums[i]);
         Panels<W, kVectors>::store(sums[i], kRecordSide, y, (first + i) * L::kTokens, top);
       }
     });

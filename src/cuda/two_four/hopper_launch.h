@@ -20,6 +20,8 @@ struct Operands {
   Schedule schedule;
   int slabs;
   int steps;
+  int last_x_scale;  ///< Zero with one scale, and the last row where each has its own.
+  int last_w_scale;
 };
 
 /// `y` must be row-major or column-major.

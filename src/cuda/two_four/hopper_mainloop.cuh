@@ -164,11 +164,38 @@ class Mainloop {
     for (auto& slab : sums) ptx::pin(slab);
     if (long_sum) carry.give_back(sums);
     result.scale = x_scale * w_scale;
+    if (C::kFp8 && (args_.last_x_scale | args_.last_w_scale) != 0) {
+      scale_each_row(consumer, job, sums);
+      result.scale = 1;
+    }
     bias.widen_into(args_.bias.dtype, result.bias);
   }
 
  private:
   __device__ __forceinline__ int rank() const { return blockIdx.x & (sharers() - 1); }
+
+  /// A thread holds two of every eight tokens, for two rows of each slab.
+  __device__ __forceinline__ void scale_each_row(int consumer, int job, Sums& sums) const {
+    const auto [slab, token] = corner(job);
+    const int thread = threadIdx.x % kGroupThreads;
+    const int top = (slab + consumer * C::kSlabs) * kRecordSide + thread / kWarpThreads * 16 +
+                    thread % kWarpThreads / 4;
+    float of_rows[C::kSlabs][2];
+#pragma unroll
+    for (int i = 0; i < 2 * C::kSlabs; ++i) {
+      const int row = top + i / 2 * kRecordSide + i % 2 * 8;
+      of_rows[i / 2][i % 2] = args_.w_scale[smaller(row, args_.last_w_scale)];
+    }
+#pragma unroll
+    for (int t = 0; t < C::kTokens / 4; ++t) {
+      const int column = token + thread % 4 * 2 + t / 2 * 8 + t % 2;
+      const float of_token = args_.x_scale[smaller(column, args_.last_x_scale)];
+#pragma unroll
+      for (int i = 0; i < 2 * C::kSlabs; ++i) {
+        sums[i / 2][t / 2 * 4 + i % 2 * 2 + t % 2] *= of_token * of_rows[i / 2][i % 2];
+      }
+    }
+  }
 
   /// When x is shared, each block loads half of every box's rows for both.
   __device__ __forceinline__ void load_x(std::byte* to, int token, int step, Barrier& landed) {

@@ -6,7 +6,8 @@ void sample_packed_in_fp8(const Context& context, const Packed& from, const hidd
                           Workspace workspace) {
   const fp8::Outputs outputs = {
       .sampled_t = sample.rounded_t, .draw = sample.draw, .sums = sample.sums};
-  const auto arguments = PrepareArguments::of(from, sample.maxima, outputs);
+  auto arguments = PrepareArguments::of(from, sample.maxima, outputs);
+  arguments.rounded = sample.rounded;
   visit_narrow(from.dtype,
                [&]<class T>(T) { prepare<T, true, true, true>(context, arguments, workspace); });
 }

@@ -32,6 +32,8 @@ hopper::Operands operands_of(const LinearCall& call, const MatrixView& x, int se
       .schedule = schedule,
       .slabs = static_cast<int>(layout.slabs),
       .steps = static_cast<int>(layout.steps),
+      .last_x_scale = call.x_each_row ? static_cast<int>(x.rows) - 1 : 0,
+      .last_w_scale = call.w_each_row ? static_cast<int>(call.y.cols) - 1 : 0,
   };
 }
 

@@ -4,7 +4,7 @@
 // A block covers 128 tokens by 128 features, and a thread 8 by 8 of those in registers. A warp is 4
 // threads down by 8 across, so that the FP8 forms go straight out in whole sectors either way. The
 // sample and the sums pass through shared memory, behind one barrier. A matrix that comes packed
-// gives only those two.
+// gives those two, and its FP8 form stays packed.
 #pragma once
 
 #include "cuda/backend.h"
@@ -29,6 +29,7 @@ struct PrepareArguments {
   Storage storage = Storage::kOther;
   float* partial_sums = nullptr;
   const void* metadata = nullptr;  ///< Of a packed matrix, whose values `matrix` then points to.
+  fp8::Packed rounded = {};        ///< Optional: that matrix in FP8.
 
   static PrepareArguments of(const Packed& from, const float* maxima, const fp8::Outputs& outputs) {
     return {.matrix = {from.values, from.dtype, from.rows, from.cols},
@@ -98,15 +99,28 @@ __device__ __forceinline__ void stage_sample(RegisterBlock<T> block, const mvue:
   }
 }
 
+template <class T>
+__device__ __forceinline__ void stage_rounded(const PackedBlock<T>& block, const Scaling& scaling,
+                                              StagedRecord<fp8::E4m3>& record, int row, int col) {
+#pragma unroll
+  for (int r = 0; r < kBlock; ++r) {
+    const auto slot = [&](int i) {
+      return ptx::unpack_pair<T>(i < 2 ? block.kept[r].x : block.kept[r].y, i % 2);
+    };
+    record.put(row, col, r, scaling.round(slot(0), slot(1), slot(2), slot(3)), block.positions[r]);
+  }
+}
+
 template <class T, bool kFp8, bool kSamples, bool kPacked>
 __global__ __launch_bounds__(
-    kPrepareThreads, sizeof(T) == 2
-                         ? 3 - kSamples
-                         : 1) void prepare_kernel(const __grid_constant__ PrepareArguments args) {
+    kPrepareThreads,
+    sizeof(T) == 2 ? 3 - !kFp8
+                   : 1 + kFp8) void prepare_kernel(const __grid_constant__ PrepareArguments args) {
   using Record = StagedRecord<std::conditional_t<kFp8, fp8::E4m3, T>>;
   constexpr int kSlabs = kPrepareSide / kRecordSide;
   constexpr int kSteps = kPrepareSide / Record::kCols;
   __shared__ Record records[kSamples ? kSlabs : 1][kSteps];
+  __shared__ Record rounded_records[kFp8 && kPacked ? kSlabs : 1];
   __shared__ float sums[4][kPrepareSide];
 
   const MatrixView& matrix = args.matrix;
@@ -123,32 +137,48 @@ __global__ __launch_bounds__(
       inside(static_cast<int>(matrix.rows) - token, static_cast<int>(matrix.cols) - feature);
   ptx::wait_for_previous_kernel();
 
-  const auto block = kPacked ? RegisterBlock<T>::unpack(matrix, args.metadata, token, feature)
-                             : load<T>(matrix, args.storage, token, feature, present);
-  Scaling scaling = kFp8 ? Scaling::of(args.maxima) : Scaling{};
+  RegisterBlock<T> block;
+  Scaling scaling = {};
+  if constexpr (kPacked) {
+    const auto packed = PackedBlock<T>::load(matrix, args.metadata, token, feature);
+    if constexpr (kFp8) {
+      scaling = Scaling::of(args.maxima);
+      if (args.rounded.values != nullptr) {
+        scaling.publish(args.rounded.scale);
+        stage_rounded(packed, scaling, rounded_records[top / kRecordSide], top % kRecordSide, left);
+      }
+    }
+    block = packed.unpacked();
+  } else {
+    block = load<T>(matrix, args.storage, token, feature, present);
+    if constexpr (kFp8) scaling = Scaling::of(args.maxima);
+  }
 
   // Summing and rounding share one loop, so that no widened element has to be kept.
-  float totals[kBlock] = {};
+  constexpr bool kRounds = kFp8 && !kPacked;
   [[maybe_unused]] uint32_t rounded[kBlock][2];
+  if (kRounds || args.partial_sums != nullptr) {
+    float totals[kBlock] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * kBlock; ++i) {
-    float four[4];
+    for (int i = 0; i < 2 * kBlock; ++i) {
+      float four[4];
 #pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      four[e] = widen(block(i / 2, i % 2 * 4 + e));
-      totals[i % 2 * 4 + e] += four[e];
+      for (int e = 0; e < 4; ++e) {
+        four[e] = widen(block(i / 2, i % 2 * 4 + e));
+        totals[i % 2 * 4 + e] += four[e];
+      }
+      if constexpr (kRounds)
+        rounded[i / 2][i % 2] = scaling.round(four[0], four[1], four[2], four[3]);
     }
-    if constexpr (kFp8 && !kPacked)
-      rounded[i / 2][i % 2] = scaling.round(four[0], four[1], four[2], four[3]);
-  }
 #pragma unroll
-  for (int c = 0; c < kBlock; ++c) {
-    const float sum = ptx::sum_every_eighth_lane(totals[c]);
-    if (threadIdx.x % 32 < 8) sums[warp / 2][left + c] = sum;
+    for (int c = 0; c < kBlock; ++c) {
+      const float sum = ptx::sum_every_eighth_lane(totals[c]);
+      if (threadIdx.x % 32 < 8) sums[warp / 2][left + c] = sum;
+    }
   }
 
   if constexpr (kFp8) {
-    if constexpr (!kPacked) write_fp8(rounded, scaling, args.outputs, token, feature);
+    if constexpr (kRounds) write_fp8(rounded, scaling, args.outputs, token, feature);
     scaling = scaling.with_headroom(fp8::kSampleHeadroom);
     if constexpr (kSamples) scaling.publish(args.outputs.sampled_t.scale);
   }
@@ -162,6 +192,16 @@ __global__ __launch_bounds__(
     const int i = threadIdx.x;
     args.partial_sums[int64_t{blockIdx.x} * kPrepareSide + i] =
         sums[0][i] + sums[1][i] + sums[2][i] + sums[3][i];
+  }
+  if (kFp8 && kPacked && args.rounded.values != nullptr) {
+    const Layout layout = fp8::layout_of(matrix.rows, matrix.cols);
+#pragma unroll
+    for (int i = 0; i < (kFp8 && kPacked ? kSlabs : 0); ++i) {
+      const int64_t slab = block_row * kSlabs + i;
+      if (slab >= layout.slabs) break;
+      rounded_records[i].template write<kPrepareThreads>(args.rounded,
+                                                         layout.record(slab, block_col));
+    }
   }
   if constexpr (kSamples) {
     const Layout layout = {ceil_div(matrix.cols, kRecordSide),

@@ -58,40 +58,6 @@ struct RegisterBlock {
     }
   }
 
-  /// From a packed matrix, whose values `matrix` points to. Its records are padded with zeros.
-  __device__ __forceinline__ static RegisterBlock unpack(const MatrixView& matrix,
-                                                         const void* metadata, int row, int col) {
-    using namespace thinly::two_four;
-    RegisterBlock block = {};
-    if (row >= matrix.rows || col >= matrix.cols) return block;
-    const int64_t record =
-        Layout::of(matrix.rows, matrix.cols).record(row / kRecordSide, col / kRecordSide);
-    const T* values = static_cast<const T*>(matrix.data) + record * kRecordValues +
-                      value_index(row % kRecordSide, col % kRecordSide);
-    const uint8_t* bytes = static_cast<const uint8_t*>(metadata) + record * kRecordMetadataBytes +
-                           metadata_index(row % kRecordSide, col % kRecordSide);
-#pragma unroll
-    for (int r = 0; r < kBlock; ++r) {
-      if constexpr (kPaired) {
-        const uint2 kept = *reinterpret_cast<const uint2*>(values + value_index(r, 0));
-        const uint32_t positions = bytes[metadata_index(r, 0)];
-#pragma unroll
-        for (int g = 0; g < 2; ++g) {
-          const uint32_t pair = g == 0 ? kept.x : kept.y;
-          const uint64_t group = uint64_t{pair & 0xFFFFU} << 16 * (positions >> (4 * g) & 3U) |
-                                 uint64_t{pair >> 16} << 16 * (positions >> (4 * g + 2) & 3U);
-          block.words[r][2 * g] = static_cast<uint32_t>(group);
-          block.words[r][2 * g + 1] = static_cast<uint32_t>(group >> 32);
-        }
-      } else {
-        T line[kBlock];
-        unpack_eight(values, bytes, r, 0, line);
-        memcpy(block.words[r], line, sizeof(line));
-      }
-    }
-    return block;
-  }
-
   /// For any strides, and for edges. What is not `present` is zero.
   __device__ __forceinline__ static RegisterBlock gather(const MatrixView& matrix, int row, int col,
                                                          BlockMask present) {
@@ -207,6 +173,64 @@ struct RegisterBlock {
     for_each_word([&](int r, int w) {
       if (r + 1 < kBlock) words[r][w] = words[r + 1][w];
     });
+  }
+};
+
+/// The same block of a packed matrix: each row's four kept values and its byte of metadata.
+template <class T>
+struct PackedBlock {
+  typename RegisterBlock<T>::Kept kept[kBlock];
+  uint32_t positions[kBlock];
+
+  /// `matrix` points to the values. Its records are padded with zeros.
+  __device__ __forceinline__ static PackedBlock load(const MatrixView& matrix, const void* metadata,
+                                                     int row, int col) {
+    using namespace thinly::two_four;
+    const bool inside = row < matrix.rows && col < matrix.cols;
+    const int64_t record =
+        Layout::of(matrix.rows, matrix.cols).record(row / kRecordSide, col / kRecordSide);
+    const T* values = static_cast<const T*>(matrix.data) + record * kRecordValues +
+                      value_index(row % kRecordSide, col % kRecordSide);
+    const uint8_t* bytes = static_cast<const uint8_t*>(metadata) + record * kRecordMetadataBytes +
+                           metadata_index(row % kRecordSide, col % kRecordSide);
+    PackedBlock block = {};
+#pragma unroll
+    for (int r = 0; r < kBlock; ++r) {
+      block.positions[r] = static_cast<uint8_t>(metadata_of(0));
+      if (!inside) continue;
+      block.kept[r] =
+          *reinterpret_cast<const typename RegisterBlock<T>::Kept*>(values + value_index(r, 0));
+      block.positions[r] = bytes[metadata_index(r, 0)];
+    }
+    return block;
+  }
+
+  /// Called by whole warps.
+  __device__ __forceinline__ RegisterBlock<T> unpacked() const {
+    // Lane l knows which bytes of a pair each column takes, in a group whose metadata is l % 16.
+    [[maybe_unused]] const uint32_t selectors =
+        0x44444444U ^ 0x54U << threadIdx.x % 4 * 8 ^ 0x76U << threadIdx.x / 4 % 4 * 8;
+    RegisterBlock<T> block;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlock; ++i) {
+      const int r = i / 2;
+      const int g = i % 2;
+      const uint32_t group = positions[r] >> (4 * g);
+      if constexpr (sizeof(T) == 2) {
+        const uint32_t selector = __shfl_sync(~0U, selectors, static_cast<int>(group));
+        const uint32_t pair = g == 0 ? kept[r].x : kept[r].y;
+        block.words[r][2 * g] = ptx::prmt(pair, 0U, selector);
+        block.words[r][2 * g + 1] = ptx::prmt(pair, 0U, selector >> 16);
+      } else {
+        const uint32_t first = g == 0 ? kept[r].x : kept[r].z;
+        const uint32_t second = g == 0 ? kept[r].y : kept[r].w;
+#pragma unroll
+        for (unsigned c = 0; c < 4; ++c) {
+          block.words[r][4 * g + c] = group % 4 == c ? first : group / 4 % 4 == c ? second : 0;
+        }
+      }
+    }
+    return block;
   }
 };
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import thinly
-from layer_kinds import Subject, every_kind, kinds
+from layer_kinds import KINDS, Kind, Subject, every_kind, kinds
 from recipe_reference import token_mask
 from recorded import Calls, peak_memory
 from reference import Gated, assert_same, mlp
@@ -63,12 +63,20 @@ def test_a_program_exported_without_gradients_still_trains():
     assert_same(seeded(results, exported, x), seeded(results, model, x))
 
 
-@kinds(lambda kind: kind.recipe)
+WITH_RECIPES = {name: kind for name, kind in KINDS.items() if kind.recipe} | {
+    "none_fp8": Kind(recipe=Recipe(fp8=True, operand="none"))
+}
+
+
+@pytest.mark.parametrize("kind", WITH_RECIPES.values(), ids=WITH_RECIPES)
 def test_each_direction_is_one_operator_whose_shapes_compilers_know(device, kind):
     subject = Subject(kind, device, torch.bfloat16, tokens=13)
     x, grad = subject.operands()
     leaves = [x, *subject.model.parameters()]
-    for frozen in ((), (0,), (1, 3), range(len(leaves) - 2)):
+    for frozen in ((), (0,), (1, 3), range(len(leaves) - 2), "eval"):
+        if frozen == "eval":
+            subject.model.eval()
+            frozen = ()
         for index, leaf in enumerate(leaves):
             leaf.requires_grad_(index not in frozen)
         with Calls() as calls:
