@@ -139,19 +139,23 @@ struct Groups {
 struct Input {
   MatrixView matrix;
   const float* scale = nullptr;
+  bool each_row = false;  ///< Whether `scale` has one for each row.
   Groups groups;
 
   Input(const MatrixView& x, const Groups& sorted) : matrix(x), groups(sorted) {}
   Input(const MatrixView& x) : matrix(x) {}
   Input(const MutableMatrixView& x) : matrix(x) {}
   Input(const fp8::Matrix& x)
-      : matrix{x.data, DType::kFloat8, x.rows, x.cols, fp8::row_bytes(x.cols), 1}, scale(x.scale) {}
+      : matrix{x.data, DType::kFloat8, x.rows, x.cols, fp8::row_bytes(x.cols), 1},
+        scale(x.scale),
+        each_row(x.each_row) {}
 };
 
 struct Weight {
   Pattern pattern;
   VectorView values;
   const float* scales = nullptr;  ///< Of kFloat8 values: one if it is packed, or else one a row.
+  bool each_row = false;          ///< Whether a packed one has one a row too.
 
   Weight(const Pattern& on, const VectorView& kept, const float* row_scales = nullptr)
       : pattern(on), values(kept), scales(row_scales) {}
@@ -162,6 +166,7 @@ struct Weight {
   Weight(const fp8::Packed& w)
       : Weight(two_four::Packed{w.values, w.metadata, DType::kFloat8, w.rows, w.cols}) {
     scales = w.scale;
+    each_row = w.each_row;
   }
 };
 

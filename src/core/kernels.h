@@ -24,6 +24,8 @@ struct LinearCall {
   const float* scales;
   const fused::Epilogue* epilogue;
   Groups groups = {};
+  bool x_each_row = false;
+  bool w_each_row = false;
 };
 
 struct SampledCall {

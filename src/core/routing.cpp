@@ -128,7 +128,8 @@ void weights_gradient(const Context& context, const Routes& routes, const Matrix
       {.pass = Pass::kWeightsGradient,
        .routes = routes,
        .of_weights = of_weights,
-       .from = {rows, grad}},
+       .from = {rows, grad},
+       .to = {}},
       rows);
 }
 
@@ -137,7 +138,7 @@ void clear_ungrouped(const Context& context, const sparse::Groups& groups,
   check_matrix(context, "y", y);
   require(groups.count >= 0 && groups.count <= kMaxExtent, "there are ", groups.count, " groups");
   check_array("the ends", groups.ends, groups.count);
-  run(context, {.pass = Pass::kClear, .groups = groups, .to = {y}}, y);
+  run(context, {.pass = Pass::kClear, .groups = groups, .from = {}, .to = {y}}, y);
 }
 
 void gate(const Context& context, const Gate& gate, const MatrixView& hidden,

@@ -157,9 +157,9 @@ void linear(const Context& context, const Plan& plan, const Input& x, const Weig
   if (y.matrix.empty() && !problem.fused) return;
   const Pattern ready = with_offsets(context, w.pattern, workspace);
   kernels_of(context.device)
-      .linear(context,
-              {plan, x.matrix, ready, w.values, bias.data == nullptr ? VectorView{} : bias,
-               y.matrix, workspace, problem.encoding, x.scale, w.scales, y.epilogue, x.groups});
+      .linear(context, {plan, x.matrix, ready, w.values, bias.data == nullptr ? VectorView{} : bias,
+                        y.matrix, workspace, problem.encoding, x.scale, w.scales, y.epilogue,
+                        x.groups, x.each_row, w.each_row});
 }
 
 void sampled(const Context& context, const Plan& plan, const Pattern& pattern,

@@ -8,7 +8,7 @@ namespace thinly::cuda::block {
 namespace {
 
 int64_t copy_bytes(const Task& task, size_t operand) {
-  const auto& [product, dtype, tokens, storage, encoding, fused] = task.problem;
+  const auto& [product, dtype, tokens, storage, encoding, fused, groups] = task.problem;
   if (storage.at(operand) != Storage::kOther) return 0;
   const int64_t features =
       (operand == 0) == task.is_linear() ? task.pattern.cols : task.pattern.rows;
