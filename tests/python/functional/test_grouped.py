@@ -44,9 +44,9 @@ def test_every_setting_at_a_language_models_sizes(shape, dtype, fp8):
 
 @pytest.mark.gpu
 @each_encoding
-@pytest.mark.parametrize("count", [128, 300])
-def test_many_experts(count, fp8):
-    stack, weight = random_stack((count, 256, 512), "cuda", BF16, fp8, bias=False)
+@pytest.mark.parametrize(("count", "cols"), [(128, 512), (300, 512), (300, 520)])
+def test_many_experts(count, cols, fp8):
+    stack, weight = random_stack((count, 256, cols), "cuda", BF16, fp8, bias=False)
     for tokens in 8, 128, 2048, 20000:
         drawn = torch.multinomial(torch.rand(count) ** 6, tokens, replacement=True)
         check_counts(stack, weight, drawn.bincount(minlength=count).tolist(), BF16)
