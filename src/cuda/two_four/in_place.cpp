@@ -24,7 +24,8 @@ WeightRows weight_rows(const Context& context, const Task& task, const LinearCal
     const ByteRows rows = {static_cast<const std::byte*>(data), task.pattern.rows, stored};
     if (stored == read) return rows;
     auto* copy = take<std::byte>(room, rows.rows * read);
-    pad_rows(context, rows, copy, read);
+    pad_rows(context, rows, copy, read,
+             {call.groups, static_cast<int>(call.x.rows), 2 * kTileRows});
     return ByteRows{copy, rows.rows, read};
   };
   const RowBytes stored = RowBytes::stored(task);

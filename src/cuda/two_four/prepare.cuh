@@ -114,7 +114,7 @@ __device__ __forceinline__ void stage_rounded(const PackedBlock<T>& block, const
 template <class T, bool kFp8, bool kSamples, bool kPacked>
 __global__ __launch_bounds__(
     kPrepareThreads,
-    sizeof(T) == 2 ? 3 - !kFp8
+    sizeof(T) == 2 ? 3 - (kSamples && !(kFp8 && kPacked))
                    : 1 + kFp8) void prepare_kernel(const __grid_constant__ PrepareArguments args) {
   using Record = StagedRecord<std::conditional_t<kFp8, fp8::E4m3, T>>;
   constexpr int kSlabs = kPrepareSide / kRecordSide;

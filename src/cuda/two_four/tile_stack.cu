@@ -90,8 +90,10 @@ struct Staged {
 };
 
 template <class Source, class T>
-__global__ __launch_bounds__(kThreads, sizeof(Source) == 2 ? 5 : 3) void tile_stack_kernel(
-    const __grid_constant__ Arguments args) {
+__global__ __launch_bounds__(
+    kThreads, std::is_same_v<Source, T> && sizeof(T) == 2
+                  ? 5
+                  : 3) void tile_stack_kernel(const __grid_constant__ Arguments args) {
   __shared__ Staged<T, kDown, kAcross> staged;
   __shared__ Staged<T, kAcross, kDown> staged_t;
   const StackCall& call = args.call;

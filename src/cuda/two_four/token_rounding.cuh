@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/vectors.cuh"
 #include "cuda/two_four/maxima.cuh"
+#include "formats/fp8_number.h"
 
 namespace thinly::cuda::two_four {
 
