@@ -15,7 +15,7 @@ from layer_kinds import mask_of
 from layer_reference import check_layer
 from patterns import layer_and_twin
 from reference import assert_product
-from thinly.weights import buffers
+from thinly.weights import buffers, derived
 
 KINDS = ["csr", "bitmask", "2:4", "block"]
 
@@ -66,6 +66,35 @@ def test_a_write_through_data_is_seen(device, kind):
     ):
         ours.data.copy_(theirs)
     check_layer(layer, new.weight, new_mask, x)
+
+
+RAW_WRITES = {
+    "copy_": lambda ours, theirs: ours.copy_(theirs),
+    "data": lambda ours, theirs: ours.data.copy_(theirs),
+    "detached": lambda ours, theirs: ours.detach().copy_(theirs),
+    "index": lambda ours, theirs: ours.__setitem__(..., theirs),
+    "view": lambda ours, theirs: ours.view(-1)[:].copy_(theirs.flatten()),
+}
+
+
+def overwrite(layer, other, write):
+    layer.values.data.copy_(other.values)
+    for ours, theirs in zip(layer.buffers(), other.buffers(), strict=True):
+        RAW_WRITES[write](ours, theirs)
+
+
+@pytest.mark.parametrize("write", RAW_WRITES)
+@pytest.mark.parametrize("kind", ["csr", "block"])
+def test_a_write_renews_a_captured_layers_forms_with_no_call(monkeypatch, kind, write):
+    monkeypatch.setattr(buffers, "_UNCOMPARED", {"cpu"})
+    layer, other = layer_of(kind)[0], layer_of(kind)[0]
+    for each in layer, other:
+        each(torch.randn(70, 256, requires_grad=True)).sum().backward()
+    ours, theirs = (derived(each._pattern().first) for each in (layer, other))
+    ours.users.note_capture(layer.values, through_twin=False)
+    assert any(not torch.equal(form, theirs._forms[n]) for n, form in ours._forms.items())
+    overwrite(layer, other, write)
+    assert_close(ours._forms, theirs._forms)
 
 
 def test_a_gpus_buffers_behave_as_plain_tensors(monkeypatch, tmp_path):
@@ -199,16 +228,21 @@ def test_running_out_of_memory_is_one_plain_error(device, capfd):
     assert capfd.readouterr().err == ""
 
 
+def captured(layer):
+    x, graph, stream = torch.randn(8, 256).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), torch.no_grad():
+        layer(x)
+    with torch.cuda.graph(graph, stream=stream), torch.no_grad():
+        y = layer(x)
+    return graph, x, y
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cuda_graph_follows_a_load_or_the_load_is_refused(kind, tmp_path):
     model, other, larger = (nn.Sequential(layer_of(kind, "cuda", s)[0]) for s in (1, 1, 1.5))
-    x, graph, stream = torch.randn(8, 256).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), torch.no_grad():
-        model(x)
-    with torch.cuda.graph(graph, stream=stream), torch.no_grad():
-        y = model(x)
+    graph, x, y = captured(model)
     thinly.save(other, tmp_path / "other")
     thinly.load(model, tmp_path / "other")
     if kind != "2:4":
@@ -217,3 +251,14 @@ def test_a_cuda_graph_follows_a_load_or_the_load_is_refused(kind, tmp_path):
             thinly.load(model, tmp_path / "larger")
     graph.replay()
     assert_product(y, x, other[0].to_dense().weight.t(), other[0].bias, rounded_first=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("write", RAW_WRITES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cuda_graph_follows_a_write_to_the_buffers(kind, write):
+    layer, other = layer_of(kind, "cuda")[0], layer_of(kind, "cuda")[0]
+    graph, x, y = captured(layer)
+    overwrite(layer, other, write)
+    graph.replay()
+    assert_product(y, x, other.to_dense().weight.t(), layer.bias, rounded_first=True)
