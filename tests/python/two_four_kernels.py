@@ -10,20 +10,23 @@ import torch.nn.functional as F
 from torch import nn
 
 from layer_reference import check, sampled, step, sums_bounds
+from patterns import layer_and_twin, random_mask, spare_slots
 from recipe_reference import ACTIVATIONS, fp8_bounds, keep_chances, masked, through_fp8, token_mask
 from reference import (
     ALGORITHMS,
     Bounds,
+    Gated,
     assert_product,
     assert_same,
     assert_within,
     bitmask_of,
     laid_out,
+    mlp,
     product_bounds,
     rounding,
     tile_mask,
 )
-from thinly import Recipe, SemiSparseActivationLinear, SemiSparseLinear, ops, tuning
+from thinly import Recipe, SemiSparseActivationLinear, SemiSparseLinear, ops, sparsify, tuning
 from thinly import _two_four as native
 
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, -1e-7, torch.inf, -torch.inf, torch.nan, -torch.nan]
@@ -266,3 +269,30 @@ def check_two_four_input(case, device):
     recipe = Recipe(algorithm, weight_grad, fp8)
     notes = _check_layer(case, device, SemiSparseActivationLinear, recipe)
     return [*notes, _recipe_name(recipe, case, device)]
+
+
+def check_small_gradients(case, device):
+    """The case is cut down to the sizes that the one launch takes."""
+    tokens, rows, cols = case.tokens % 300 + 1, *(side % 40 * 8 + 8 for side in case.shape[1:])
+    case = dataclasses.replace(case, tokens=tokens, out_features=rows, in_features=cols)
+    (fixed,), mask = case.pick(EITHER), random_mask("2:4", rows, cols) & case.mask(rows, cols)
+    if not fixed:
+        return ["chosen on each call", *_check_layer(case, device, SemiSparseLinear, Recipe())]
+    has_bias = case.bias_kind != "none"
+    layer, _, mask = layer_and_twin("2:4", rows, cols, device, case.dtype, mask, has_bias)
+    layer.values.data[spare_slots(mask, layer)] = torch.nan
+    x, _, grad = case.operands(device)
+    check(layer, x, grad, mask)
+    return [f"fixed, {layer._plans(tokens, case.dtype)['sampled']}"]
+
+
+def check_hidden(case, device):
+    """The bounds are shares of a result's largest element, so no result is very small."""
+    (gated,), width = case.pick(EITHER), case.in_features % 200 + 32
+    case = dataclasses.replace(case, tokens=case.tokens + 8, out_features=width, in_features=width)
+    hidden = case.seed % 700 + 32
+    model = (Gated if gated else mlp)(width, hidden, width).to(device, case.dtype)
+    sparsify(model, Recipe(operand="activations"))
+    x, _, grad = case.operands(device)
+    check(model, x, grad)
+    return ["gated" if gated else "plain"]

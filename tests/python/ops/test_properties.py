@@ -15,6 +15,7 @@ from hypothesis import Phase, assume, given, note, seed, settings
 
 import grouped_kernels
 import pattern_kernels
+import quantized_kernels
 import two_four_kernels
 from backends import CPUS, GPUS, forced, marks_of
 from cases import Case, cases
@@ -38,6 +39,9 @@ CHECKS = {
     "grouped": grouped_kernels.check_grouped,
     "stack_tile": grouped_kernels.check_stack_tile,
     "routing": grouped_kernels.check_routing,
+    "quantized": quantized_kernels.check_quantized,
+    "small_gradients": two_four_kernels.check_small_gradients,
+    "hidden": two_four_kernels.check_hidden,
 }
 SHARD = 100
 NARROW = ["bfloat16", "float16"]
@@ -47,13 +51,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*([Dd]eterministic|zero-element
 
 
 def backends_of(family):
-    return {"fp8_product": ("hopper",), "epilogue": (*CPUS, "hopper")}.get(family, BACKENDS)
+    only = {
+        "fp8_product": ("hopper",),
+        "epilogue": (*CPUS, "hopper"),
+        "small_gradients": GPUS,
+        "quantized": ("avx2", *GPUS),
+        "hidden": ("avx2", *GPUS),
+    }
+    return only.get(family, BACKENDS)
 
 
 def dtypes_of(family, device):
     if device.type == "cpu":
         return ["float32", *NARROW, "float64"]
-    return NARROW if "portable" not in backends_of(family) else [*NARROW, *NARROW, "float32"]
+    only_narrow = family == "small_gradients" or "portable" not in backends_of(family)
+    return NARROW if only_narrow else [*NARROW, *NARROW, "float32"]
 
 
 def pairs(backends):
