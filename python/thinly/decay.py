@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from thinly.convert import check_model
-from thinly.layers import SemiSparseWeight, is_linear
+from thinly.convert import check_model, is_layer
+from thinly.layers import SemiSparseExperts, SemiSparseWeight, named_layers
 
 
 def masked_decay(model: nn.Module, optimizer: Optimizer, rate: float = 2e-4) -> RemovableHandle:
@@ -28,7 +28,7 @@ def masked_decay(model: nn.Module, optimizer: Optimizer, rate: float = 2e-4) -> 
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
     trained = _trained(optimizer)
-    linears = filter(is_linear, model.modules())
+    linears = (layer for _, layer in named_layers(model) if is_layer(layer))
     if not any(id(p) in trained for layer in linears for p in layer.parameters()):
         raise ValueError(
             "masked_decay: the optimizer trains no linear layer of this model; "
@@ -63,11 +63,12 @@ def _trained(optimizer: Optimizer) -> set[int]:
     return {id(p) for group in optimizer.param_groups for p in group["params"]}
 
 
-def _layers(model: nn.Module, optimizer: Optimizer) -> list[SemiSparseWeight]:
+def _layers(model: nn.Module, optimizer: Optimizer) -> list[SemiSparseWeight | SemiSparseExperts]:
     """One layer for each 2:4 weight that the optimizer trains, and that has a gradient."""
     trained, found = _trained(optimizer), {}
-    for layer in model.modules():
-        if not (isinstance(layer, SemiSparseWeight) and layer.recipe.operand == "weights"):
+    for _, layer in named_layers(model):
+        masks = isinstance(layer, SemiSparseWeight | SemiSparseExperts)
+        if not (masks and layer.recipe.operand == "weights"):
             continue
         weight = layer.unmasked
         if weight is None and any(id(p) in trained for p in layer.parameters()):

@@ -55,6 +55,11 @@ class Padding:
 
     def tokens(self, layer: nn.Module, x: Tensor) -> Tensor:
         """An input of this layer, or an output of its block, as (tokens, features)."""
+        real = self.real(layer, x)
+        return _rows(x) if real is None else _rows(x)[real]
+
+    def real(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        """Which of its rows are no padding, or None if all."""
         # A decoder's cross-attention reads the encoder's tokens.
         source = layer not in self._decoding or x is self._encoded
         mask, real = self._masks.get(_SOURCE if source else _TARGET), None
@@ -62,7 +67,7 @@ class Padding:
             given = [each for each in self._inputs if _has_features(each)]
             for outer, inner in zip([x, *given], [*given, x], strict=True):
                 real = _real_rows(inner, mask.to(inner.device), outer, real)
-        return _rows(x) if real is None else _rows(x)[real]
+        return real
 
     def _note(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         names = _parameters_of(module)

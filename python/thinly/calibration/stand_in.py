@@ -9,12 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from thinly import functional
 from thinly._offload import loaded
 from thinly._precision import narrowed
 from thinly._trial import Arguments, copied, device_of, evaluating, trial
 from thinly.calibration.blocks import replaced_forward
 from thinly.calibration.choice import Choice, weight_and_kept
 from thinly.calibration.padding import Padding
+from thinly.layers import (
+    bias_of,
+    expert_keys,
+    expert_layer,
+    expert_places,
+    multiply_experts,
+    operand_of,
+)
+
+_EXPERTS_INPUTS = "hidden_states", "top_k_index", "top_k_weights"
 
 
 class StandIn:
@@ -26,8 +37,11 @@ class StandIn:
 
     Attributes:
         choices: The layers that run as pruned.
-        weights: The (out, in) weights of some of them, so that no call has to expand them.
-        watchers: What is called with the (tokens, in) inputs of a layer.
+        weights: The (out, in) weights of some of them, so that no call has to expand them. Experts
+            have their values here.
+        watchers: What is called with the (tokens, in) inputs of a module. One of experts adds the
+            experts of each token.
+        places: Where the matrices of experts are.
     """
 
     def __init__(
@@ -42,20 +56,30 @@ class StandIn:
         self.names, self.samples = names, samples
         self.choices: dict[nn.Module, Choice] = {}
         self.weights: dict[nn.Module, Tensor] = {}
-        self.watchers: dict[nn.Module, Callable[[Tensor], None]] = {}
+        self.watchers: dict[nn.Module, Callable[..., None]] = {}
+        self.places = expert_places(model)
         gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
         scope.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         # Refit needs autograd, whatever the caller's mode.
         scope.enter_context(torch.inference_mode(False))
         scope.enter_context(trial(model))
         scope.enter_context(evaluating(model))
-        self.padding = Padding(model, names, scope)
+        modules = dict.fromkeys(map(self.module_of, names))
+        self.padding = Padding(model, modules, scope)
         self._biases: dict[nn.Module, Tensor | None] = {}
-        for layer in names:
+        for layer in modules:
+            if layer not in names:
+                forward = functools.partial(self._forward_experts, layer)
+                scope.enter_context(replaced_forward(layer, forward))
+                continue
             with loaded(layer):
                 bias: Any = layer.bias
                 self._biases[layer] = None if bias is None else bias.detach().clone()
             scope.enter_context(replaced_forward(layer, functools.partial(self._forward, layer)))
+
+    def module_of(self, layer: nn.Module) -> nn.Module:
+        """What the model calls to multiply by a layer."""
+        return self.places[layer].holder if layer in self.places else layer
 
     def run(self, index: int) -> Any:
         # Copies, because the model may change its input in place.
@@ -78,7 +102,33 @@ class StandIn:
             self.choices, self.weights = before
 
     def expand(self, layer: nn.Module) -> Tensor:
-        return self.choices[layer].expand(weight_and_kept(self.names[layer], layer)[0])
+        choice, weight = self.choices[layer], weight_and_kept(self.names[layer], layer)[0]
+        return choice.values_of(weight) if layer in self.places else choice.expand(weight)
+
+    def _forward_experts(
+        self, module: nn.Module, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        x, indices, shares = (*args, *(kwargs[key] for key in _EXPERTS_INPUTS[len(args) :]))
+        if module in self.watchers:
+            real = self.padding.real(module, x)
+            self.watchers[module](*((x, indices) if real is None else (x[real], indices[real])))
+
+        def operand(key: str, dtype: torch.dtype) -> Any:
+            layer = expert_layer(module, key)
+            if layer not in self.choices:
+                return operand_of(module, key, dtype)
+            values = self.weights[layer] if layer in self.weights else self.expand(layer)
+            bias = bias_of(module, key)
+            bitmask = self.choices[layer].pattern.first
+            return functional.Stack(
+                bitmask, values.to(dtype), None if bias is None else bias.detach()
+            )
+
+        with narrowed(x) if self._narrow else contextlib.nullcontext():
+            if all(expert_layer(module, key) not in self.choices for key in expert_keys(module)):
+                return own(*args, **kwargs)
+            with loaded(module):
+                return multiply_experts(module, (x, indices, shares), operand)
 
     def _forward(
         self, layer: nn.Module, own: Callable[..., Tensor], /, *args: Any, **kwargs: Any

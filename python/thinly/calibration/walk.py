@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from thinly._offload import is_offloaded
 from thinly._progress import progress
 from thinly.calibration.blocks import Blocks, Store
 from thinly.calibration.choice import Choice, weight_and_kept
+from thinly.calibration.experts import Hidden, Routed, choose_experts
 from thinly.calibration.fitting import fit, paired
 from thinly.calibration.method import Calibrated, SecondOrder, widened
 from thinly.calibration.refit import Refit
 from thinly.calibration.samples import samples_of
 from thinly.calibration.sparing import spared
 from thinly.calibration.stand_in import StandIn
+from thinly.layers import ExpertMatrix, expert_keys, expert_layer
 
 _SPARED = "keep_dense spared it, as one of the layers where pruning hurts most"
 
@@ -87,7 +90,14 @@ class _Walk:
         self._model, self._rules = stand_in, rules
         self._indices = range(len(stand_in.samples))
         runs = [functools.partial(stand_in.run, index) for index in self._indices]
-        self._blocks = Blocks(model, list(rules), runs, scope)
+        held: dict[nn.Module, list[nn.Module]] = {}
+        for layer in rules:
+            held.setdefault(stand_in.module_of(layer), []).append(layer)
+        self._blocks = Blocks(model, list(held), runs, scope)
+        self._layers = {
+            block: [layer for module in modules for layer in held[module]]
+            for block, modules in self._blocks.layers.items()
+        }
         self.drafts: dict[nn.Module, Choice] = {}
 
     def draft(self) -> dict[nn.Module, Choice]:
@@ -102,7 +112,7 @@ class _Walk:
         model.choices = self._given()
         last = next(reversed(self._blocks.layers), None)
         for block in progress(self._blocks.layers, doing):
-            layers = [layer for layer in self._blocks.layers[block] if layer in self._rules]
+            layers = [layer for layer in self._layers[block] if layer in self._rules]
             trained = [layer for layer in layers if _passes(self._rules[layer])]
             if trained:
                 with model.pruning_only({}):
@@ -130,7 +140,7 @@ class _Walk:
         self, block: nn.Module, stores: list[Store], final: bool
     ) -> tuple[dict[nn.Module, Choice], list[Any]]:
         """The choices of the block's calibrated layers, and its outputs if it is `final`."""
-        layers = self._blocks.layers[block]
+        layers, places = self._layers[block], self._model.places
         choices = {layer: self.drafts.pop(layer) for layer in layers if layer in self.drafts}
         methods = {
             layer: rule
@@ -142,7 +152,11 @@ class _Walk:
         def observe(layer: nn.Module, tokens: Tensor) -> None:
             statistics[layer] = methods[layer]._observe(statistics.get(layer), tokens)
 
-        self._model.watchers = {layer: functools.partial(observe, layer) for layer in methods}
+        routed = {places[layer].holder: Routed() for layer in methods if layer in places}
+        self._model.watchers = {
+            x: functools.partial(observe, x) for x in methods if x not in places
+        }
+        self._model.watchers |= {module: inputs.add for module, inputs in routed.items()}
         outputs = []
         for index in self._indices if methods or final else []:
             output = self._blocks.run(block, index, stores[index], final=final)
@@ -151,13 +165,34 @@ class _Walk:
         for layer in list(statistics):
             with torch.autocast(statistics[layer].device.type, enabled=False):
                 choices[layer] = self._solve(layer, methods[layer], statistics.pop(layer))
+        for layer, method in methods.items():
+            if layer in places and (inputs := routed[places[layer].holder]):
+                with torch.autocast(inputs.device.type, enabled=False):
+                    choices[layer] = self._solve_experts(layer, method, inputs)
         return choices, outputs
 
     def _solve(self, layer: nn.Module, method: Calibrated, statistic: Tensor) -> Choice:
         who = self._model.names[layer]
-        weight, kept = weight_and_kept(who, layer)
+        return Choice.of(who, *self._solved(who, method, *weight_and_kept(who, layer), statistic))
+
+    def _solve_experts(self, layer: nn.Module, method: Calibrated, inputs: Routed) -> Choice:
+        model, hidden = self._model, None
+        who, place = model.names[layer], model.places[layer]
+        if place.key != (key := expert_keys(place.holder)[0]):
+            first = expert_layer(place.holder, key)
+            weight = weight_and_kept(who, first)[0]
+            weight = model.choices[first].expand(weight) if first in model.choices else weight
+            hidden = Hidden(ExpertMatrix(place.holder, key), weight)
+        solve = functools.partial(self._solved, who, method)
+        return choose_experts(who, layer, place, method, inputs, hidden, solve)
+
+    @staticmethod
+    def _solved(
+        who: str, method: Calibrated, weight: Tensor, kept: Tensor | None, statistic: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The mask, and the new weight if it changes."""
         if weight.numel() == 0:
-            return Choice.of(who, weight.bool())
+            return weight.bool(), None
         if not weight.isfinite().all():
             raise ValueError(f"{who}: its weight holds Inf or NaN; exclude it")
         if not statistic.isfinite().all():
@@ -174,19 +209,25 @@ class _Walk:
             raise ValueError(f"{who}: {error}") from None
         if adjusted is not None and not adjusted.isfinite().all():
             raise ValueError(f"{who}: its adjusted weights overflow {weight.dtype}; use float32")
-        return Choice.of(who, mask if kept is None else mask & kept, adjusted)
+        return mask if kept is None else mask & kept, adjusted
 
     def _train(
         self, block: nn.Module, layers: list[nn.Module], stores: list[Store], targets: list[Any]
     ) -> None:
         model, before = self._model, self._model.weights
         masters = {layer: widened(before[layer]).clone() for layer in layers}
-        masks = [model.choices[layer].pattern.mask() for layer in layers]
+        # Experts train their values, which are half as many as their weights, and all kept.
+        masks = [
+            master.new_ones((), dtype=torch.bool).expand(master.shape)
+            if layer in model.places
+            else model.choices[layer].pattern.mask()
+            for layer, master in masters.items()
+        ]
 
         def outputs(index: int, grad: bool) -> list[tuple[Tensor, Tensor]]:
             ours = self._blocks.run(block, index, stores[index], grad=grad)
             with torch.set_grad_enabled(grad):
-                rows = functools.partial(model.padding.tokens, layers[0])
+                rows = functools.partial(model.padding.tokens, model.module_of(layers[0]))
                 pairs = [(rows(a), rows(b)) for a, b in paired(ours, targets[index])]
             return [pair for pair in pairs if len(pair[0])]
 
@@ -197,4 +238,10 @@ class _Walk:
         model.weights = before
         if better and all(weight.isfinite().all() for weight in after.values()):
             model.weights |= after
-            model.choices |= {x: model.choices[x].with_values_of(after[x]) for x in layers}
+            for layer, weight in after.items():
+                choice = model.choices[layer]
+                model.choices[layer] = (
+                    replace(choice, values=weight.cpu())
+                    if layer in model.places
+                    else choice.with_values_of(weight)
+                )

@@ -18,20 +18,21 @@ def stored_tensors(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
     state = {}
     for key in (*needed, "bias", *(() if record.recipe else BUFFER_DTYPES)):
         # torch.nn.utils.prune renames what it masks.
-        for full in (joined(name, key), joined(name, f"{key}_orig")):
+        own = record.weight_key(name) if key == "weight" else joined(name, key)
+        for full in (own, f"{own}_orig"):
             if full in checkpoint.tensors:
                 state[key] = checkpoint.tensors[full]
     for key in needed:
         if key not in state:
-            raise ValueError(f"{who}: the checkpoint lacks {joined(name, key)!r}")
+            lacking = record.weight_key(name) if key == "weight" else joined(name, key)
+            raise ValueError(f"{who}: the checkpoint lacks {lacking!r}")
         dtype = state[key].dtype
         if not (dtype is _FP8[key] if record.dtype else dtype.is_floating_point):
             raise ValueError(f"{who}: {key!r} is {dtype}, which a {record.type} cannot have")
         if dtype.itemsize == 1 and not record.dtype:
             raise ValueError(f"{who}: {key!r} is {dtype}, but the layer is not quantised")
-    shape = (record.out_features, record.in_features)
-    expected = {"weight": shape[::-1] if record.transposed else shape}
-    expected |= dict.fromkeys(("bias", "scales"), shape[:1])  # type: ignore[arg-type]
+    expected = dict.fromkeys(("bias", "scales"), (record.out_features,))
+    expected |= {"weight": record.weight_shape}  # type: ignore[arg-type]
     for key in expected.keys() & state.keys():
         if state[key].shape != expected[key]:
             raise ValueError(

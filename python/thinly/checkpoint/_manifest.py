@@ -11,7 +11,8 @@ from thinly._migrations import layers_of_version_1
 from thinly._printing import printable
 from thinly._text import MOST_JSON_BYTES, read_settings
 from thinly.checkpoint._names import SHARD, STAGING
-from thinly.convert import FORMAT_VERSION
+from thinly.checkpoint._slots import joined
+from thinly.convert import FORMAT_VERSION, UNMASKED
 from thinly.recipe import Recipe
 from thinly.weights import MOST_EXTENT
 
@@ -31,6 +32,9 @@ class LayerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         "QuantizedSparseLinear",
         "SparseInputLinear",
         "SparseOutputLinear",
+        "SemiSparseExperts",
+        "SparseExperts",
+        "QuantizedSparseExperts",
     ]
     in_features: int
     out_features: int
@@ -39,13 +43,19 @@ class LayerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     transposed: bool = False
     fuse: bool = False
     dtype: Precision | None = None
+    # How many experts' rows `out_features` counts.
+    experts: int = 0
 
     def __post_init__(self) -> None:
         rows, cols = self.out_features, self.in_features
         if not (0 <= rows <= MOST_EXTENT and 0 <= cols <= MOST_EXTENT):
             raise ValueError(f"it is {rows} x {cols}; each side must be 0 to {MOST_EXTENT}")
-        trains, quantized = self.type.startswith("Semi"), self.type == "QuantizedSparseLinear"
-        if (trains or quantized) and self.format != "2:4":
+        trains, quantized = self.type.startswith("Semi"), self.type.startswith("Quantized")
+        if self.type.endswith("Experts") != (self.experts != 0):
+            raise ValueError("experts, and no other layers, have a count of experts")
+        if self.experts and not (0 < self.experts <= rows and rows % self.experts == 0):
+            raise ValueError(f"its {rows} rows are not those of {self.experts} experts")
+        if (trains or quantized or self.experts) and self.format != "2:4":
             raise ValueError(f"a {self.type} cannot be {self.format}")
         if trains != (self.recipe is not None) or ((self.fuse or self.transposed) and not trains):
             raise ValueError("semi-sparse layers, and no others, have a recipe")
@@ -55,7 +65,21 @@ class LayerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def is_packed(self) -> bool:
         """Whether it has `values` in place of a dense weight."""
-        return self.type in ("SparseLinear", "QuantizedSparseLinear")
+        return self.type.removeprefix("Quantized") in ("SparseLinear", "SparseExperts")
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """That of a dense weight, as it is stored."""
+        sides = self.out_features // max(self.experts, 1), self.in_features
+        return (self.experts,) * bool(self.experts) + (sides[::-1] if self.transposed else sides)
+
+    def weight_key(self, name: str) -> str:
+        """Where a dense model has the weight of the layer of this name."""
+        return name if self.experts else joined(name, "weight")
+
+    def unmasked_key(self, name: str) -> str:
+        """Where the weight lies if that place holds a masked or an empty one."""
+        return f"{name}_{UNMASKED}" if self.experts else joined(name, UNMASKED)
 
     @classmethod
     def parse(cls, who: str, data: Any) -> "LayerRecord":

@@ -55,36 +55,49 @@ def layers_in(
     who: str, tensors: dict[str, Tensor], stated: dict[str, LayerRecord], dtype: object
 ) -> dict[str, LayerRecord]:
     """`dtype` is the configuration's."""
-    layers, trains = {}, any(key.endswith(f".{UNMASKED}") for key in tensors)
+    layers, trains = {}, any(key.endswith((f".{UNMASKED}", f"_{UNMASKED}")) for key in tensors)
     for name in dict.fromkeys(key.rpartition(".")[0] for key in tensors):
         has = {key for key in _TELLING if joined(name, key) in tensors}
         if has >= {"pattern_shape", "values"}:
             layers[name] = _packed(f"{who}: layer {name!r}", name, tensors, dtype)
         elif has & {"pattern_shape", UNMASKED} or is_stand_in(tensors.get(joined(name, "weight"))):
-            if (record := _stated(name, stated)) is None:
-                raise ValueError(
-                    f"{who}: the configuration does not say how {name!r} was converted; "
-                    "convert the model in the same way, and use load_state_dict"
-                )
-            layers[name] = record
+            layers[name] = _required(who, name, stated)
         # A recipe may leave some of its layers' weights whole.
         elif "weight" in has and trains and (record := _stated(name, stated)) and record.recipe:
             layers[name] = record
+    # The name of a matrix of experts is that of its tensor.
+    for name in [key for key, tensor in tensors.items() if tensor.dim() == 3 and key not in layers]:
+        if is_stand_in(tensors[name]) or f"{name}_{UNMASKED}" in tensors:
+            layers[name] = _required(who, name, stated)
+        elif trains and (record := _stated(name, stated)) and record.recipe:
+            layers[name] = record
     return layers
+
+
+def _required(who: str, name: str, stated: dict[str, LayerRecord]) -> LayerRecord:
+    if (record := _stated(name, stated)) is None:
+        raise ValueError(
+            f"{who}: the configuration does not say how {name!r} was converted; "
+            "convert the model in the same way, and use load_state_dict"
+        )
+    return record
 
 
 def _packed(who: str, name: str, tensors: dict[str, Tensor], dtype: object) -> LayerRecord:
     shape, values = (tensors[joined(name, key)] for key in ("pattern_shape", "values"))
     if shape.shape != (4,) or shape.dtype is not torch.int64:
         raise ValueError(f"{who}: pattern_shape must hold four integers")
+    experts = len(tensors[name]) if is_stand_in(tensors.get(name)) else 0
+    kind = "SparseExperts" if experts else "SparseLinear"
     record = {
-        "type": "SparseLinear",
+        "type": kind,
+        "experts": experts,
         "in_features": int(shape[1]),
         "out_features": int(shape[0]),
         "format": {2: "2:4", 3: "block"}.get(values.dim(), "unstructured"),
     }
     if values.dtype is torch.float8_e4m3fn:
-        record |= {"type": "QuantizedSparseLinear", "dtype": dtype or "float32"}
+        record |= {"type": f"Quantized{kind}", "dtype": dtype or "float32"}
     return LayerRecord.parse(who, record)
 
 

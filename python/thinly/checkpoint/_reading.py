@@ -27,7 +27,6 @@ from thinly.checkpoint._names import (
     as_path,
     is_one_file,
 )
-from thinly.checkpoint._slots import joined
 from thinly.convert import UNMASKED, is_stand_in
 
 
@@ -93,7 +92,7 @@ class Checkpoint:
     def _restore_weights(self) -> None:
         """Undoes what was done to each layer's `weight` so that transformers cannot misread it."""
         for name, record in self.manifest.layers.items():
-            key, unmasked = joined(name, "weight"), joined(name, UNMASKED)
+            key, unmasked = record.weight_key(name), record.unmasked_key(name)
             if record.is_packed and is_stand_in(self.tensors.get(key)):
                 del self.tensors[key]
             elif not record.is_packed and unmasked in self.tensors:
@@ -226,7 +225,7 @@ def is_for_thinly(folder: Path) -> bool:
     if is_checkpoint(folder):
         return True
     who, files = printable(folder), folders.current_files(folder)
-    marks = (".pattern_shape", ".compressed", f".{UNMASKED}")
+    marks = (".pattern_shape", ".compressed", f".{UNMASKED}", f"_proj_{UNMASKED}")
     for file in _plain_shards(who, folder, files):
         # The library that opens a damaged one will say so.
         with contextlib.suppress(SafetensorError, OSError), in_utf8(file) as place:

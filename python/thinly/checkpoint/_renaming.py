@@ -8,7 +8,8 @@ from torch import Tensor
 
 from thinly.checkpoint import _slots
 from thinly.checkpoint._reading import Checkpoint
-from thinly.layers import is_linear
+from thinly.convert import UNMASKED
+from thinly.layers import expert_keys, is_linear
 
 
 class Renaming:
@@ -20,10 +21,11 @@ class Renaming:
         self._checkpoint, self._model = checkpoint, model
         modules = dict(_slots.named_modules(model))
         weights = [_slots.joined(name, "weight") for name, m in modules.items() if is_linear(m)]
+        weights += [_slots.joined(n, key) for n, m in modules.items() for key in expert_keys(m)]
         self._known = dict.fromkeys([*_slots.slots_of(modules), *weights], True)
         layers = checkpoint.manifest.layers
         names = {key for key in checkpoint.tensors if key.rpartition(".")[0] not in layers}
-        names |= {_slots.joined(name, "weight") for name in layers}
+        names |= {record.weight_key(name) for name, record in layers.items()}
         self._fits = self._known.keys() >= names - {*checkpoint.manifest.transient}
         self._rename = core_model_loading.rename_source_key
         rules = [] if self._fits else conversion_mapping.get_model_conversion_mapping(model)
@@ -41,7 +43,8 @@ class Renaming:
         return key, None
 
     def _of_layer(self, name: str) -> str:
-        key, pattern = self._of_tensor(_slots.joined(name, "weight"))
+        record = self._checkpoint.manifest.layers[name]
+        key, pattern = self._of_tensor(record.weight_key(name))
         if pattern is not None:
             version = self._checkpoint.manifest.transformers
             raise ValueError(
@@ -49,9 +52,11 @@ class Renaming:
                 f"{name!r}; densify the model under the release that saved it"
                 f"{f', {version}' if version else ''}, and convert it again"
             )
-        return key.rpartition(".")[0]
+        return key if record.experts else key.rpartition(".")[0]
 
     def of_key(self, key: str) -> str:
+        if (matrix := key.removesuffix(f"_{UNMASKED}")) in self._layers:
+            return self._layers[matrix] + key[len(matrix) :]
         module, _, last = key.rpartition(".")
         if module in self._layers:
             return _slots.joined(self._layers[module], last)

@@ -24,6 +24,7 @@ class StoredLayer:
         dense_bytes: What a dense layer of its shape would take, in the dtype that it computes in.
         recipe: That of a semi-sparse layer, else None.
         fuse: Whether it was converted with `fuse=True`.
+        experts: How many experts' rows `out_features` counts, or 0 for a linear layer.
     """
 
     name: str
@@ -37,6 +38,7 @@ class StoredLayer:
     dense_bytes: int
     recipe: Recipe | None
     fuse: bool
+    experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ def describe(path: PathLike) -> Contents:
             dense_bytes + (0 if bias is None else bias.nbytes),
             record.recipe,
             record.fuse,
+            record.experts,
         )
         # A layer that the model held under two names is listed once, as in a report.
         layers.setdefault(tuple(map(id, state.values())), layer)

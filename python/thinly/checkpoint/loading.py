@@ -12,11 +12,12 @@ from thinly._offload import is_offloaded
 from thinly.checkpoint import _slots, _torch_masks, _unsaved
 from thinly.checkpoint._changes import Change, Place
 from thinly.checkpoint._copying import overwrite
+from thinly.checkpoint._expert_changes import change_of, owners
 from thinly.checkpoint._names import PathLike
 from thinly.checkpoint._reading import Checkpoint
 from thinly.checkpoint._renaming import Renaming
 from thinly.convert import changing, check_model, is_transformers_model, report, update_fusions
-from thinly.layers import is_linear
+from thinly.layers import PackedExperts, is_linear
 from thinly.records import Report
 
 DeviceLike = torch.device | str | int | None
@@ -49,6 +50,8 @@ def restore(model: nn.Module, checkpoint: Checkpoint, device: DeviceLike) -> Non
     checkpoint.verify()
     if is_transformers_model(modules[""]):
         Renaming(checkpoint, modules[""]).apply()
+    # Pruned experts change with the module that holds them.
+    modules = {n: m for n, m in modules.items() if not (n and isinstance(m, PackedExperts))}
     with torch.no_grad():
         changes = _planned(checkpoint, modules)
         checkpoint.tensors |= _unsaved.compute(checkpoint, modules)
@@ -120,12 +123,12 @@ def _destination(who: str, model: nn.Module, device: DeviceLike) -> torch.device
 
 def _planned(checkpoint: Checkpoint, modules: dict[str, nn.Module]) -> dict[nn.Module, Change]:
     records = checkpoint.manifest.layers
-    if missing := [name for name in records if name not in modules]:
+    if missing := [name for name, owner in owners(checkpoint, modules).items() if owner is None]:
         raise ValueError(f"{checkpoint.who}: the model has no layer {_some(missing)}; {_REMEDY}")
     changes: dict[nn.Module, Change] = {}
     for name, module in modules.items():
         if module not in changes:
-            changes[module] = Change(checkpoint, name, module)
+            changes[module] = change_of(checkpoint, name, module)
         elif records.get(name) != changes[module].record:
             raise _not_shared(checkpoint, changes[module].name, name)
     return changes

@@ -18,12 +18,19 @@ from thinly.checkpoint._manifest import LayerRecord, Manifest
 from thinly.checkpoint._names import PathLike, as_path, is_one_file
 from thinly.convert import (
     FORMAT_VERSION,
-    UNMASKED,
     check_model,
     layer_records,
     stand_in,
 )
-from thinly.layers import Patterned, SemiSparseWeight, SparseLinear
+from thinly.layers import (
+    Patterned,
+    SemiSparseExperts,
+    SemiSparseWeight,
+    SparseLinear,
+    expert_keys,
+    experts_stand_in,
+    named_layers,
+)
 
 SHARD_BYTES = 2 * 10**9
 
@@ -58,7 +65,9 @@ def write(
     if mesh is not None:
         # All is gathered first, so that a writer that fails leaves no rank waiting.
         ranked: dict[int, Any] = {
-            id(m.unmasked): m for m in model.modules() if isinstance(m, SemiSparseWeight)
+            id(m.unmasked): m
+            for _, m in named_layers(model)
+            if isinstance(m, SemiSparseWeight | SemiSparseExperts)
         }
         ranked |= {id(m.values): m for m in model.modules() if isinstance(m, SparseLinear)}
         for name, tensor in tensors.items():
@@ -94,6 +103,8 @@ def _collect(
     manifest, named = Manifest(FORMAT_VERSION), {}
     for name, record in layer_records(model, modules).items():
         manifest.layers[name] = LayerRecord.parse(f"{who}: layer {name!r}", record)
+        if "experts" in record and not expert_keys(modules[name.rpartition(".")[0]]):
+            raise ValueError(f"{who}: pass the module that holds these experts")
     for name, slot in _slots.slots_of(modules).items():
         tensor = slot.get()
         if tensor.is_meta and is_offloaded(slot.module):
@@ -142,10 +153,10 @@ def _fit_for_transformers(
     for prefix, module in modules.items():
         for name in _torch_masks.masked_names(module):
             named[_slots.joined(prefix, name)] = _torch_masks.product(module, name)
-    for name in manifest.layers:
-        if (key := _slots.joined(name, "weight")) in named:
-            named[_slots.joined(name, UNMASKED)] = named[key]
-        named[key] = stand_in()
+    for name, record in manifest.layers.items():
+        if (key := record.weight_key(name)) in named:
+            named[record.unmasked_key(name)] = named[key]
+        named[key] = experts_stand_in(record.experts) if record.experts else stand_in()
 
 
 def _why_unsaveable(tensor: Tensor) -> str | None:

@@ -13,7 +13,7 @@ from thinly._paths import expanded
 from thinly._printing import printable
 from thinly.cli.options import new_console
 from thinly.cli.source import Source
-from thinly.layers import is_linear, parameter_bytes, weight_and_mask
+from thinly.layers import ExpertMatrix, is_linear, named_layers, parameter_bytes, weight_and_mask
 from thinly.records import size_text
 
 # A layer's name, format, shape, dtype, sparsity and bytes.
@@ -35,10 +35,7 @@ def inspect(
             return
         path = source.folder
     contents = checkpoint.describe(path)
-    rows = [
-        (x.name, x.format, (x.out_features, x.in_features), x.dtype, x.sparsity, x.bytes)
-        for x in contents.layers
-    ]
+    rows = [(x.name, x.format, _shape(x), x.dtype, x.sparsity, x.bytes) for x in contents.layers]
     if rows:
         console.print(_table(rows))
     print_summary(console, contents)
@@ -63,10 +60,19 @@ def print_summary(
     console.print(f"The whole model: {whole}, in format version {contents.version}.")
 
 
+def _shape(layer: checkpoint.StoredLayer) -> tuple[int, ...]:
+    if layer.experts:
+        return layer.experts, layer.out_features // layer.experts, layer.in_features
+    return layer.out_features, layer.in_features
+
+
 def _dense_rows(model: Any) -> Iterable[Row]:
-    for name, layer in model.named_modules():
-        if is_linear(layer):
-            weight = weight_and_mask(f"layer {name!r}", layer)[0]
+    for name, layer in named_layers(model):
+        if is_linear(layer) or isinstance(layer, ExpertMatrix):
+            if isinstance(layer, ExpertMatrix):
+                weight = layer.oriented(layer.weight)
+            else:
+                weight = weight_and_mask(f"layer {name!r}", layer)[0]
             zeros = 1 - int(weight.count_nonzero()) / max(weight.numel(), 1)
             yield name, "dense", weight.shape, weight.dtype, zeros, parameter_bytes(layer)
 
@@ -81,7 +87,7 @@ def _table(rows: Iterable[Row]) -> Table:
         cells = [
             printable(name) or "(model)",
             format,
-            "{} x {}".format(*shape),
+            " x ".join(map(str, shape)),
             str(dtype).split(".")[-1],
         ]
         table.add_row(*cells, f"{sparsity:.1%}", size_text(size))

@@ -12,7 +12,7 @@ import typer
 import thinly
 from thinly import language
 from thinly._paths import expanded
-from thinly.calibration import n_of_m
+from thinly.calibration import BY_MAGNITUDE, n_of_m
 from thinly.cli import distilling, options
 from thinly.cli.data import Data, Inputs, Portions
 from thinly.cli.destination import staged
@@ -102,6 +102,11 @@ def prune(
         if not report.layers:
             name, reason = next(iter(report.skipped.items()))
             raise ValueError(f"no layer can be pruned; {name}, for one, cannot because {reason}")
+        if short := [layer for layer in report.layers if BY_MAGNITUDE in (layer.reason or "")]:
+            console.print(
+                f"{len(short)} matrices of experts needed more calibration data. "
+                f"In {short[0].name}, for one, {short[0].reason}."
+            )
         return report.skipped
 
     if rank > 0:

@@ -1,6 +1,7 @@
 """The calls that change or describe a whole model."""
 
 from thinly.convert.changing import changing, making_trainable_tensors
+from thinly.convert.coverage import is_layer
 from thinly.convert.densify import densify
 from thinly.convert.forwards import rebinding_forwards
 from thinly.convert.fusion import fusion_states, running_fusions, update_fusions
@@ -34,6 +35,7 @@ __all__ = [
     "check_model",
     "densify",
     "fusion_states",
+    "is_layer",
     "is_stand_in",
     "is_transformers_model",
     "layer_records",

@@ -6,14 +6,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinly.calibration import Calibrated, Choice, calibrate, weight_and_kept
-from thinly.convert.selection import linear_layers, matching
-from thinly.sparsifiers import Global, Sparsifier, keep_count, ranks_of
-from thinly.weights import as_mask
+from thinly.calibration import (
+    Calibrated,
+    Choice,
+    calibrate,
+    each_expert,
+    stacked_pattern,
+    weight_and_kept,
+)
+from thinly.convert.selection import is_experts, linear_layers, matching
+from thinly.sparsifiers import NM, Global, Sparsifier, keep_count, ranks_of
+from thinly.weights import TwoFourPattern, as_mask, count_true
 
 # None keeps the mask that a layer has.
 Rule = Callable[[Tensor], Any] | None
 Rules = Rule | Mapping[str, Callable[[Tensor], Any]]
+
+_NOT_TWO_FOUR = "experts take only a 2:4 pattern, and this is another"
 
 
 def check_rules(rules: Rules) -> None:
@@ -57,16 +66,28 @@ def choose(
     keep_dense: float,
 ) -> dict[str, Choice | str]:
     """For each layer, its choice or the reason why it has none."""
-    counts = _global_counts(layers, rules)
+    unfit = {
+        name for name, x in layers.items() if is_experts(x) and _is_never_two_four(rules[name])
+    }
+    counts = _global_counts({name: x for name, x in layers.items() if name not in unfit}, rules)
     methods: dict[str, Any] = {}
     for name, layer in layers.items():
         rule = rules[name]
-        is_calibrated = isinstance(rule, Calibrated)
-        methods[name] = rule if is_calibrated else _choice(name, layer, rule, counts.get(name))
+        if name in unfit or isinstance(rule, Calibrated):
+            methods[name] = _NOT_TWO_FOUR if name in unfit else rule
+        else:
+            methods[name] = _choice(name, layer, rule, counts.get(name))
     if keep_dense == 0 and not any(isinstance(rule, Calibrated) for rule in rules.values()):
         return methods
-    found = calibrate(model, layers, methods, calibration, keep_dense)
-    return {name: found.get(name, "no calibration token reached it") for name in layers}
+    fit = {name: layer for name, layer in layers.items() if not isinstance(methods[name], str)}
+    found = calibrate(model, fit, {name: methods[name] for name in fit}, calibration, keep_dense)
+    return methods | {name: found.get(name, "no calibration token reached it") for name in fit}
+
+
+def _is_never_two_four(rule: Rule) -> bool:
+    if isinstance(rule, Calibrated):
+        return rule._groups not in (NM(2, 4), NM(1, 2))
+    return isinstance(rule, Global)
 
 
 def _who(name: str) -> str:
@@ -84,8 +105,22 @@ def _global_counts(layers: dict[str, nn.Module], rules: dict[str, Rule]) -> dict
     return counts
 
 
-def _choice(name: str, layer: nn.Module, rule: Rule, count: int | None) -> Choice:
+def _choice(name: str, layer: nn.Module, rule: Rule, count: int | None) -> Choice | str:
     weight, kept = weight_and_kept(_who(name), layer)
+    if not is_experts(layer):
+        return Choice.of(_who(name), _mask(name, weight, kept, rule, count))
+    patterns, total = [], 0
+    for matrix, left in each_expert(layer, weight, kept):
+        mask = _mask(name, matrix, left, rule, None)
+        if (pattern := TwoFourPattern.of(mask)) is None:
+            return _NOT_TWO_FOUR
+        patterns.append(pattern)
+        total += count_true(mask)
+    stacked = stacked_pattern(patterns)
+    return Choice(stacked) if 2 * total > stacked.slots else _NOT_TWO_FOUR
+
+
+def _mask(name: str, weight: Tensor, kept: Tensor | None, rule: Rule, count: int | None) -> Tensor:
     if rule is None:
         mask = weight != 0 if kept is None else kept
     elif count is not None:
@@ -97,4 +132,4 @@ def _choice(name: str, layer: nn.Module, rule: Rule, count: int | None) -> Choic
         # A copy, so that a callable that works in place cannot harm the model.
         mask = as_mask(_who(name), rule(weight.clone()), shape, "(out, in)")
     mask = mask.to(weight.device)
-    return Choice.of(_who(name), mask if kept is None else mask & kept)
+    return mask if kept is None else mask & kept

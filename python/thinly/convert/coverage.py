@@ -6,20 +6,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinly.layers import Layer, is_conv1d, is_linear
+from thinly.layers import ExpertMatrix, Layer, expert_keys, is_conv1d, is_linear, named_layers
 
 _NO_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 # Tables that are looked up or added, though they are plain Parameters.
 _TABLE = re.compile(r".*(embed|bias|position).*|(.*_)?(pos|emb|tokens?)(_.*)?")
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is a linear layer, or stands for a matrix of experts."""
+    return is_linear(module) or isinstance(module, ExpertMatrix)
+
+
 def coverage(model: nn.Module) -> float:
     """The share of the matrix weights that lie in thinly's layers. A tied one counts once."""
-    sizes: dict[int, int] = {}
+    sizes: dict[object, int] = {}
     converted = set()
-    for module in model.modules():
-        if is_linear(module):
-            key = id(module._parameters.get("weight", module))
+    for module in dict(named_layers(model)).values():
+        if is_layer(module):
+            key = id(module._parameters.get("weight")) if "weight" in module._parameters else module
             sizes[key] = _size(module)
             if isinstance(module, Layer):
                 converted.add(key)
@@ -39,7 +44,7 @@ def _size(layer: Any) -> int:
 
 def _other_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
     for name, module in model.named_modules():
-        if is_linear(module) or isinstance(module, _NO_MATRICES):
+        if is_linear(module) or isinstance(module, _NO_MATRICES) or expert_keys(module):
             continue
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
             continue

@@ -1,24 +1,30 @@
 """Turning a model's sparse layers back into the layers that they came from."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from thinly import guards
-from thinly._offload import is_offloaded, loaded, rewritten
+from thinly._offload import is_offloaded, loaded, offload_like, rewritten
 from thinly.convert.changing import changing, making_trainable_tensors
-from thinly.convert.forwards import has_foreign_forward
+from thinly.convert.forwards import has_foreign_forward, rebinding_forwards
 from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import adapted_layers
 from thinly.convert.protected import tied_layers, transformers_models
 from thinly.convert.selection import check_model
 from thinly.layers import (
+    ExpertMatrix,
     Layer,
     SemiSparseActivationLinear,
+    SemiSparseExperts,
     SemiSparseWeight,
     SharedWeights,
+    expert_places,
+    named_layers,
     parameter_bytes,
+    put_experts,
     tied_parameters,
     weight_readers,
 )
@@ -42,12 +48,19 @@ def densify(model: nn.Module, *, masked: bool = True) -> Report:
     check_model("densify", model, for_one_layer="its to_dense() method")
     reshard(model)
     shared: SharedWeights = {key: {} for key in tied_parameters(model)}
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
-    _check_unwrapped(model, layers)
+    layers: dict[str, Any] = {
+        name: module for name, module in named_layers(model) if isinstance(module, Layer)
+    }
+    places = expert_places(model)
+    _check_unwrapped(model, layers, places)
 
     semi_sparse = SemiSparseWeight | SemiSparseActivationLinear
     changed = {n for n, m in layers.items() if isinstance(m, semi_sparse) and m._prunes_input()}
-    commits = [_prepare(layer, masked, shared) for layer in layers.values()]
+    commits = [
+        _prepare_experts(name, x, places[x], masked) if x in places else _prepare(x, masked, shared)
+        for name, x in layers.items()
+    ]
+    layers |= {name: places[layer] for name, layer in layers.items() if layer in places}
     with changing(model):
         for commit in commits:
             commit()
@@ -68,9 +81,12 @@ def densify(model: nn.Module, *, masked: bool = True) -> Report:
     )
 
 
-def _check_unwrapped(model: nn.Module, layers: dict[str, Layer]) -> None:
+def _check_unwrapped(
+    model: nn.Module, layers: dict[str, Layer], places: dict[nn.Module, ExpertMatrix]
+) -> None:
     adapted = adapted_layers(model)
-    for name, layer in layers.items():
+    for name, own in layers.items():
+        layer = places[own].holder if own in places else own
         if layer in adapted:
             raise ValueError(
                 f"densify: layer {name!r} has a peft adapter, which needs its mask; "
@@ -98,6 +114,37 @@ def _prepare(layer: Layer, masked: bool, shared: SharedWeights) -> Callable[[], 
         weight_readers.pop(layer, None)
         if old is not None and id(old) in shared and layer.get_parameter("weight") is not old:
             guards.split(old, layer.get_parameter("weight"), "densify untied it")
+
+    return commit
+
+
+def _prepare_experts(
+    name: str, layer: Any, place: ExpertMatrix, masked: bool
+) -> Callable[[], None]:
+    module, is_away = place.holder, is_offloaded(layer)
+
+    def unpacked() -> nn.Parameter:
+        with loaded(layer):
+            weights = place.oriented(layer.to_dense()).contiguous()
+        return nn.Parameter(weights, layer.values.requires_grad)
+
+    if isinstance(layer, SemiSparseExperts):
+        layer._check_own("weight", "densify")
+        dense = None
+    else:
+        layer._check_densify()
+        dense = None if is_away else unpacked()
+
+    def commit() -> None:
+        has_hook = is_offloaded(module)
+        with rebinding_forwards(module), rewritten(module):
+            if isinstance(layer, SemiSparseExperts):
+                with torch.inference_mode(layer.weight.is_inference()):
+                    put_experts(place, name, layer._masked_in_place() if masked else layer.weight)
+            else:
+                put_experts(place, name, unpacked() if dense is None else dense)
+        if is_away and not has_hook:
+            offload_like(module, layer)
 
     return commit
 

@@ -4,7 +4,15 @@ from torch import Tensor, nn
 
 from thinly._library import DTYPES
 from thinly.convert.forwards import has_foreign_forward, is_plain_product
-from thinly.layers import Layer, conv1d_class, is_pruned_by_torch, own_class
+from thinly.layers import (
+    ExpertMatrix,
+    Layer,
+    conv1d_class,
+    is_pruned_by_torch,
+    own_class,
+    tied_parameters,
+    why_not_experts,
+)
 from thinly.parallel import is_sharded
 
 _EVERY_MODULES = frozenset(vars(nn.Module()))
@@ -15,8 +23,14 @@ def obstacles(
 ) -> dict[str, str]:
     """Maps the names of those `layers` that must be skipped to the reasons."""
     adapted, listed = adapted_layers(model), _listed_parameters(model)
-    reasons = {}
+    reasons, tied = {}, None
     for name, layer in layers.items():
+        if isinstance(layer, ExpertMatrix) and not isinstance(layer, Layer):
+            tied = tied_parameters(model) if tied is None else tied
+            if layer.holder in adapted:
+                reasons[name] = "it has a peft adapter; merge that first"
+            elif id(layer.weight) in tied:
+                reasons[name] = "its weights are tied to another module's; give it its own first"
         holder = listed.get(id(layer._parameters.get("weight")))
         if layer in adapted and not isinstance(layer, Layer):
             reasons[name] = "it belongs to a peft adapter; merge that first"
@@ -49,7 +63,12 @@ def _listed_parameters(model: nn.Module) -> dict[int, str]:
 def _obstacle(layer: nn.Module, allow_torch_masks: bool) -> str | None:
     if isinstance(layer, Layer):
         return None
-    if has_foreign_forward(layer) or not _multiplies_plainly(layer):
+    if isinstance(layer, ExpertMatrix):
+        if has_foreign_forward(layer.holder):
+            return f"{type(layer.holder).__name__} has its own forward"
+        if reason := why_not_experts(layer.holder):
+            return reason
+    elif has_foreign_forward(layer) or not _multiplies_plainly(layer):
         return f"{type(layer).__name__} has its own forward"
     weight = layer._parameters.get("weight")
     if allow_torch_masks and is_pruned_by_torch(layer):

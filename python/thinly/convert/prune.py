@@ -4,12 +4,12 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from thinly import guards
-from thinly._offload import loaded, rewritten
+from thinly._offload import is_offloaded, loaded, offload_like, rewritten
 from thinly.calibration import Choice
 from thinly.convert.changing import changing, making_trainable_tensors
 from thinly.convert.choosing import Rules, assign, check_rules, choose
@@ -20,12 +20,15 @@ from thinly.convert.protected import TIED, tied_layers
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
 from thinly.layers import (
+    ExpertMatrix,
     Layer,
     SemiSparseWeight,
     SparseLinear,
     align_parameters,
     carrier_to,
     make_sparse,
+    put_experts,
+    sparse_experts,
     weight_and_mask,
 )
 from thinly.parallel import ddp_around
@@ -43,7 +46,7 @@ def prune(
     keep_dense: float = 0.0,
     optimizer: Optimizer | None = None,
 ) -> Report:
-    """Turns linear layers into `SparseLinear`, in place.
+    """Turns linear layers into `SparseLinear`, in place, and gives each expert a 2:4 mask.
 
     The Parameters are new, so prune before DDP or FSDP2. What is already pruned stays pruned, and a
     fraction counts the whole weight.
@@ -98,10 +101,15 @@ def prune(
     # Otherwise each layer's values are made in its turn, which needs room for only one more.
     made, follow = ({}, None) if optimizer is None else _moves(layers, choices, optimizer)
 
+    notes = {name: choice.note for name, choice in choices.items() if choice.note}
     with changing(model):
         changed = {layers[name] for name in choices}
         for name in list(choices):
             layer, choice = layers[name], choices.pop(name)
+            if isinstance(layer, ExpertMatrix):
+                values = made.pop(name) if name in made else _values(layer, choice)
+                _pack_experts(layer, name, choice, values)
+                continue
             with rewritten(layer):
                 values = made.pop(name) if name in made else _values(layer, choice)
                 make_sparse(layer, name, choice.pattern, values)
@@ -109,7 +117,7 @@ def prune(
         if follow is not None:
             follow()
         update_fusions(model, changed, fuse=False)
-    return describe(model, layers, skipped)
+    return describe(model, layers, skipped, notes)
 
 
 def _check_arguments(sparsifier: Rules, calibration: object, keep_dense: float) -> None:
@@ -134,7 +142,9 @@ def _reasons(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
     reasons = obstacles(model, layers, allow_torch_masks=True)
     tied, adapted = tied_layers(model), adapted_layers(model)
     for name, layer in layers.items():
-        if isinstance(layer, Layer) and not isinstance(layer, SparseLinear | SemiSparseWeight):
+        if isinstance(layer, Layer) and not isinstance(
+            layer, SparseLinear | SemiSparseWeight | ExpertMatrix
+        ):
             reasons.setdefault(name, f"it is a {type(layer).__name__}")
         elif layer in tied:
             reasons.setdefault(name, f"{TIED}; give it a copy of its own first")
@@ -166,8 +176,25 @@ def _check_no_activation_mask(model: nn.Module, layers: dict[str, nn.Module]) ->
 
 
 def _values(layer: nn.Module, choice: Choice) -> nn.Parameter:
-    weight, _, requires_grad = weight_and_mask("prune", layer)
+    if isinstance(layer, ExpertMatrix):
+        weight, _, requires_grad = layer.weight_and_mask("prune")
+    else:
+        weight, _, requires_grad = weight_and_mask("prune", layer)
     return nn.Parameter(choice.values_of(weight), requires_grad)
+
+
+def _pack_experts(matrix: ExpertMatrix, name: str, choice: Choice, values: nn.Parameter) -> None:
+    module, was_offloaded = matrix.holder, is_offloaded(matrix.holder)
+    layer = sparse_experts(name, matrix.experts, choice.pattern, values)
+    align_parameters(module)
+    put_experts(matrix, name, layer)
+    if was_offloaded:
+        offload_like(layer, module)
+
+
+def _carrier(name: str, layer: nn.Module, choice: Choice) -> Callable[[Tensor], Tensor]:
+    carry = carrier_to(f"prune: layer {name!r}", layer, choice.pattern)
+    return (lambda x: carry(layer.stacked(x))) if isinstance(layer, ExpertMatrix) else carry
 
 
 def _moves(
@@ -181,7 +208,7 @@ def _moves(
         layer = layers[name]
         old = next(p for key, p in layer.named_parameters() if not key.startswith("bias"))
         if old in held:
-            carry = carrier_to(f"prune: layer {name!r}", layer, choice.pattern)
+            carry = _carrier(name, layer, choice)
             with loaded(layer):
                 values[name] = _values(layer, choice)
             values[name].grad = None if old.grad is None else carry(old.grad)

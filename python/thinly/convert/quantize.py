@@ -11,9 +11,11 @@ from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
 from thinly.layers import (
     Layer,
+    PackedExperts,
     QuantizedSparseLinear,
     SparseLinear,
     make_quantized,
+    make_quantized_experts,
     quantized_values,
     tied_parameters,
 )
@@ -29,7 +31,7 @@ def quantize(
     include: Selector | None = None,
     exclude: Selector | None = None,
 ) -> Report:
-    """Turns each 2:4 `SparseLinear` into a `QuantizedSparseLinear`, in place.
+    """Turns each 2:4 `SparseLinear` into a `QuantizedSparseLinear`, in place, and experts likewise.
 
     Args:
         model: A pruned model. If the call fails, it is left as it was.
@@ -63,7 +65,8 @@ def quantize(
         rounded[name] = quantized_values(who, layer)
     with changing(model):
         for name, layer in pending.items():
-            make_quantized(layer, name, layer._pattern(), *rounded.pop(name))
+            make = make_quantized_experts if isinstance(layer, PackedExperts) else make_quantized
+            make(layer, name, layer._pattern(), *rounded.pop(name))
     return describe(model, layers, skipped)
 
 

@@ -18,13 +18,19 @@ from torch import Tensor, nn
 from thinly.convert.fusion import fusion_states
 from thinly.layers import (
     Layer,
+    PackedExperts,
     Patterned,
+    QuantizedSparseExperts,
     QuantizedSparseLinear,
     SemiSparseActivationLinear,
+    SemiSparseExperts,
     SemiSparseWeight,
+    SparseExperts,
     SparseInputLinear,
     SparseLinear,
     SparseOutputLinear,
+    expert_keys,
+    expert_layer,
     is_conv1d,
     is_linear,
     tied_parameters,
@@ -37,6 +43,10 @@ UNMASKED = "unmasked"
 
 # Files spell these names, so they stay even if a class is renamed.
 LAYER_TYPES: dict[str, type[Layer]] = {
+    # These come before the classes from which they derive.
+    "SemiSparseExperts": SemiSparseExperts,
+    "SparseExperts": SparseExperts,
+    "QuantizedSparseExperts": QuantizedSparseExperts,
     "SemiSparseLinear": SemiSparseWeight,
     "SemiSparseActivationLinear": SemiSparseActivationLinear,
     "SparseLinear": SparseLinear,
@@ -55,7 +65,9 @@ def mark_saves(model: nn.Module) -> None:
     for part in _outermost(model, _is_from_transformers):
         tied = tied_parameters(part)
         for module in filter(is_linear, part.modules()):
-            _set_hooks(module, is_tied=id(module._parameters.get("weight")) in tied)
+            # A module of experts gives its matrices their stand-ins itself.
+            if not isinstance(module, PackedExperts):
+                _set_hooks(module, is_tied=id(module._parameters.get("weight")) in tied)
     around = [owner for owner in _described if any(part is model for part in owner.modules())]
     for owner in around or list(_outermost(model, is_transformers_model)):
         _describe(owner)
@@ -64,7 +76,12 @@ def mark_saves(model: nn.Module) -> None:
 def layer_records(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
     """The `layers` of a manifest. `modules` are the model's, under the names to use."""
     fusions, records = fusion_states(model), {}
-    for name, layer in modules.items():
+    matrices = {
+        f"{name}.{key}" if name else key: expert_layer(module, key)
+        for name, module in modules.items()
+        for key in expert_keys(module)
+    }
+    for name, layer in (modules | matrices).items():
         if not isinstance(layer, Layer):
             continue
         record: dict[str, Any] = {
@@ -78,6 +95,11 @@ def layer_records(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, 
         elif isinstance(layer, SemiSparseWeight | SemiSparseActivationLinear):
             record["recipe"] = dataclasses.asdict(layer.recipe)
             record |= {"transposed": is_conv1d(layer), "fuse": layer in fusions}
+        elif isinstance(layer, SemiSparseExperts):
+            record["recipe"] = dataclasses.asdict(layer.recipe)
+            record["transposed"] = layer.holder.is_transposed
+        if isinstance(layer, PackedExperts | SemiSparseExperts):
+            record["experts"] = layer.experts
         records[name] = record
     return records
 
@@ -87,7 +109,8 @@ def stand_in() -> Tensor:
 
 
 def is_stand_in(weight: object) -> bool:
-    return isinstance(weight, Tensor) and weight.shape == (0, 0)
+    """That of a linear layer is (0, 0), and that of experts (experts, 0, 0)."""
+    return isinstance(weight, Tensor) and weight.dim() <= 3 and weight.shape[-2:] == (0, 0)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from thinly.convert.coverage import other_holders
+from thinly.convert.coverage import is_layer, other_holders
 from thinly.convert.protected import protected_layers
-from thinly.layers import Layer, is_linear
+from thinly.layers import ExpertMatrix, Layer, PackedExperts, is_linear, named_layers
 
 Predicate = Callable[[str, nn.Module], bool]
 Selector = str | Iterable[str] | Predicate
@@ -23,10 +23,17 @@ _MLP_LAYER = re.compile(r"fc\d|linear[12]|(gate|up|down|gate_up)_proj|dense_(h_t
 def mlp_layers(name: str, module: nn.Module) -> bool:
     """Picks the linear layers of a transformer's MLPs, where 2:4 costs the least loss.
 
-    It goes by the usual names, and leaves out attention, heads and the routers of experts.
+    It goes by the usual names, takes experts, and leaves out attention, heads and routers.
     """
+    if is_experts(module):
+        return True
     is_gate = name.lower().rpartition(".")[2] in ("gate", "shared_expert_gate")
     return is_linear(module) and _is_in_mlp(name) and not (is_gate and _narrows(module))
+
+
+def is_experts(layer: nn.Module) -> bool:
+    """Whether it stands for a matrix of experts."""
+    return isinstance(layer, ExpertMatrix | PackedExperts)
 
 
 def _is_in_mlp(name: str) -> bool:
@@ -49,7 +56,7 @@ def body_layers(model: Any) -> Predicate:
     """Picks what lies in a transformers model's lists of blocks, where no head or embedding is."""
     linear_layers("prune", model)
     lists = [module for module in model.base_model.modules() if isinstance(module, nn.ModuleList)]
-    body = {layer for each in lists for layer in each.modules() if is_linear(layer)}
+    body = {layer for each in lists for _, layer in named_layers(each) if is_layer(layer)}
     if not body:
         named = [name for name, module in model.named_modules() if is_linear(module)]
         raise ValueError(
@@ -79,7 +86,7 @@ class Selection(NamedTuple):
     """What `include` and `exclude` leave.
 
     Attributes:
-        layers: The linear layers, each under its first name.
+        layers: The linear layers and the matrices of experts, each under its first name.
         protected: The names of those among them that no pattern has named, though only that
             converts them, with the reasons.
         others: The names of what holds matrix weights but is no linear layer, with the reasons.
@@ -118,7 +125,7 @@ def select(
         chosen, listed = chosen - unwanted[0], listed - unwanted[1]
     if not chosen:
         raise ValueError(f"{who}: exclude removes every layer that is included; narrow it")
-    layers = {name: module for name, module in model.named_modules() if module in chosen}
+    layers = {name: module for name, module in named_layers(model) if module in chosen}
     patterns = [*naming, *(include if isinstance(include, list) else ())]
     return Selection(
         layers,
@@ -129,7 +136,7 @@ def select(
 
 def linear_layers(who: str, model: nn.Module) -> dict[str, nn.Module]:
     """Under all their names."""
-    named = {n: m for n, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
+    named = {n: m for n, m in named_layers(model, remove_duplicate=False) if is_layer(m)}
     if not named:
         raise ValueError(
             f"{who}: the model has no nn.Linear or Conv1D layer to convert{_rest(model)}"
@@ -207,11 +214,17 @@ def _matches(
 def matching(
     who: str, what: str, pattern: str, named: dict[str, nn.Module], others: Collection[str] = ()
 ) -> set[str]:
-    """The names that a pattern matches, of which there must be one."""
+    """The names that a pattern matches, of which there must be one.
+
+    The name of a module of experts stands for both of its matrices.
+    """
     if set(pattern).isdisjoint("*?["):
         names = {pattern} if pattern in named or pattern in others else set()
     else:
         names = {name for name in (*named, *others) if is_match(name, pattern)}
+    for name in named if not names or "*" in pattern else ():
+        if is_experts(named[name]) and is_match(name.rpartition(".")[0], pattern):
+            names.add(name)
     if not names:
         raise ValueError(
             f"{who}: {what} {pattern!r} matches no linear layer; {_hint(pattern, named)}"

@@ -9,7 +9,14 @@ from thinly.convert.fusion import update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.reporting import describe
 from thinly.convert.selection import Selector, check_model, select
-from thinly.layers import Layer, SemiSparseWeight, align_parameters, make_semi_sparse
+from thinly.layers import (
+    ExpertMatrix,
+    Layer,
+    SemiSparseWeight,
+    align_parameters,
+    make_semi_sparse,
+    put_experts,
+)
 from thinly.recipe import Recipe, resolve_recipe
 from thinly.records import Report
 
@@ -23,7 +30,7 @@ def sparsify(
     exclude: Selector | None = None,
     fuse: bool = False,
 ) -> Report:
-    """Turns linear layers into `SemiSparseLinear`, in place.
+    """Turns linear layers into `SemiSparseLinear`, in place, and makes experts train likewise.
 
     Modules and Parameters keep their identity, so hooks, an existing optimizer and dense
     checkpoints still work. A layer that is already converted takes the recipe.
@@ -48,7 +55,7 @@ def sparsify(
         name: layer
         for name, layer in layers.items()
         if name not in reasons
-        and (isinstance(layer, SemiSparseWeight) or not isinstance(layer, Layer))
+        and (isinstance(layer, SemiSparseWeight | ExpertMatrix) or not isinstance(layer, Layer))
     }
     # A device that this build cannot use is found before anything changes.
     for weight in (layer.get_parameter("weight") for layer in chosen.values()):
@@ -57,6 +64,9 @@ def sparsify(
     with changing(model):
         for name, layer in chosen.items():
             align_parameters(layer)
-            make_semi_sparse(layer, name, recipe)
-        update_fusions(model, set(chosen.values()), fuse)
+            if isinstance(layer, ExpertMatrix):
+                put_experts(layer, name, layer.weight, recipe)
+            else:
+                make_semi_sparse(layer, name, recipe)
+        update_fusions(model, {x for x in chosen.values() if not isinstance(x, ExpertMatrix)}, fuse)
     return describe(model, layers, reasons | others)

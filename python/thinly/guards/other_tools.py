@@ -36,6 +36,11 @@ def _on_module(parent: nn.Module, name: str, new: Any) -> None:
             "use thinly.hf.get_peft_model(model, config) with a LoraConfig, or with the folder "
             "of a saved adapter, or call thinly.densify(model) first"
         )
+    if wraps and _masked_experts(new):
+        raise TypeError(
+            f"thinly: peft's adapter would not keep the masks of {type(new).__name__}; leave the "
+            "experts out of its targets, or call thinly.densify(model) first"
+        )
     old: Any = parent._modules.get(name)
     if new is not None and _looks_dense(old) and _takes_over(new, old):
         raise TypeError(_refusal(old._who(), f"a {type(new).__name__} in its place"))

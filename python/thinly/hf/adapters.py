@@ -9,7 +9,16 @@ from typing import Any
 from torch import nn
 
 from thinly.convert import check_model, prune
-from thinly.layers import Layer, QuantizedSparseLinear, SemiSparseWeight, SparseLinear, is_linear
+from thinly.layers import (
+    Layer,
+    PackedExperts,
+    QuantizedSparseLinear,
+    SemiSparseExperts,
+    SemiSparseWeight,
+    SparseLinear,
+    is_linear,
+    named_layers,
+)
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,11 +65,29 @@ def _extend(config: Any, model: nn.Module) -> None:
     layers = {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
     if config.target_modules is not None:
         layers = {n: each for n, each in layers.items() if check_target_module_exists(config, n)}
+    _check_no_experts(config, model)
+    layers = {name: each for name, each in layers.items() if not isinstance(each, PackedExperts)}
     # Now, because by such a layer's turn peft has rewritten the weights of those before it.
     for layer in layers.values():
         check_initialisation(layer, config)
     if by_sign := [name for name, layer in layers.items() if _ranks_by_sign(layer)]:
         prune(model, include=by_sign)
+
+
+def _check_no_experts(config: Any, model: nn.Module) -> None:
+    """peft would only warn that it has found no such Parameter."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    parameters = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for name, layer in named_layers(model):
+        if isinstance(layer, PackedExperts | SemiSparseExperts) and (
+            f".{name}".endswith(parameters)
+            or (config.target_modules is not None and check_target_module_exists(config, name))
+        ):
+            raise ValueError(
+                f"get_peft_model: {name!r} holds sparse experts, which take no adapter; leave them "
+                "out of target_modules and target_parameters, and train their own weights"
+            )
 
 
 def _ranks_by_sign(layer: Any) -> bool:
@@ -96,6 +123,7 @@ def _all_linear(model: Any, task: object) -> set[str]:
         heads += [getattr(model, name, None) for name in ("score", "classifier")]
     adapters = [each for each in model.modules() if hasattr(each, "adapter_layer_names")]
     left_out = {m for each in (*heads, *adapters) if each is not None for m in each.modules()}
+    left_out |= {each for each in model.modules() if isinstance(each, PackedExperts)}
     return {
         name
         for name, module in model.named_modules()

@@ -12,9 +12,10 @@ from transformers import TrainerCallback
 
 from thinly.convert import Selector, fusion_states, sparsify
 from thinly.decay import masked_decay
-from thinly.layers import SemiSparseWeight
+from thinly.layers import SemiSparseExperts, SemiSparseWeight, named_layers
 from thinly.recipe import Recipe, resolve_recipe
 
+_MASKING = SemiSparseWeight | SemiSparseExperts
 _WHO = "SparsityCallback"
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], dtype=np.uint8)
 
@@ -69,7 +70,7 @@ class SparsityCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, step = kwargs["model"], state.global_step
         was_masked = step > 0 and self._recipe_at(step - 1, state).operand != "none"
-        if was_masked and not any(isinstance(each, SemiSparseWeight) for each in model.modules()):
+        if was_masked and not any(isinstance(each, _MASKING) for _, each in named_layers(model)):
             raise ValueError(
                 f"{_WHO}: the checkpoint was loaded before the model was converted, which loses "
                 "its pruned weights; pass the callback in Trainer(callbacks=...), and call "
@@ -117,8 +118,9 @@ class SparsityCallback(TrainerCallback):
         # A model that the user has fused stays so.
         fuse = bool(fusion_states(model))
         report = sparsify(model, recipe, include=self.include, exclude=self.exclude, fuse=fuse)
-        layers = (model.get_submodule(layer.name) for layer in report.layers)
-        self._layers = [layer for layer in layers if isinstance(layer, SemiSparseWeight)]
+        named = dict(named_layers(model))
+        layers = (named[layer.name] for layer in report.layers)
+        self._layers = [layer for layer in layers if isinstance(layer, _MASKING)]
         if not self._layers:
             raise ValueError(f"{_WHO}: no layer can be converted.\n{report}")
         self._current[model] = recipe

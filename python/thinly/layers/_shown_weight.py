@@ -50,7 +50,7 @@ def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
     if is_dynamo_compiling():
         # The compiler drops it if only its dtype or shape is read.
         return _masked(layer, stored)
-    reader = _reading_forward(sys._getframe(1))
+    reader = reading_forward(sys._getframe(1))
     if reader is None or is_sharded(stored):
         return None
     name = getattr(reader, "co_qualname", reader.co_name).rpartition("<locals>.")[2]
@@ -133,7 +133,7 @@ def _lists_parameters(frame: FrameType | None) -> bool:
     return False
 
 
-def _reading_forward(frame: FrameType | None) -> CodeType | None:
+def reading_forward(frame: FrameType | None) -> CodeType | None:
     """The forward that this frame works for, unless it is torch's or thinly's own bookkeeping."""
     while frame is not None and (
         _package(frame) in (_MODULE, __name__)

@@ -16,10 +16,17 @@ from thinly._progress import progress
 from thinly._timer import Timer
 from thinly._trial import as_arguments, trial
 from thinly.convert import check_model, report, running_fusions
-from thinly.layers import Fusion, Layer, Patterned
+from thinly.layers import (
+    ConvertedExperts,
+    Fusion,
+    Layer,
+    Patterned,
+    expert_places,
+    named_layers,
+)
 from thinly.recipe import Recipe
 from thinly.records import Report
-from thinly.tuning import beside_dense, kernels
+from thinly.tuning import beside_dense, experts, kernels
 from thinly.tuning.beside_dense import Call
 from thinly.tuning.cache import Cache
 from thinly.weights import derived
@@ -29,8 +36,8 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
     """Times each of thinly's layers at the shapes that a sample gives it, beside dense.
 
     Every kernel and setting of a product, expansion included, is checked and timed, and the fastest
-    is used from then on. A fused MLP is timed as a whole. Timings are cached on disk. Parameters,
-    gradients, buffers and the random state are left as they were.
+    is used from then on. A fused MLP, or a module of experts, is timed as a whole. Timings are
+    cached on disk. Parameters, gradients, buffers and the random state are left as they were.
 
     Args:
         model: A model or a bare layer. Call this under the autocast state that you will use.
@@ -38,7 +45,7 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
         backward: Whether to tune and time the gradients too.
     """
     check_model("tune", model)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
+    layers = {name: module for name, module in named_layers(model) if isinstance(module, Layer)}
     if not layers:
         raise ValueError("tune: the model has no sparse layer; call prune or sparsify first")
     if any(layer._is_fsdp_managed_module for layer in layers.values()):
@@ -50,12 +57,17 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
         raise ValueError("tune: the model is on the meta device; load it first")
 
     cache, speedups = Cache(), {}
-    fusions = running_fusions(model)
+    fusions, places = running_fusions(model), expert_places(model)
     gpus = [device for device in devices if device.type == "cuda"]
     with torch.random.fork_rng(gpus, device_type="cuda"):
-        calls = _record_calls(model, list(layers.values()), sample_inputs)
+        units = [places[x].holder if x in places else x for x in layers.values()]
+        calls = _record_calls(model, list(dict.fromkeys(units)), sample_inputs)
         try:
             for name in progress(layers, "Tuning"):
+                if layers[name] in places:
+                    module = places[layers[name]].holder
+                    speedups[name] = experts.tune_experts(cache, module, calls[module], backward)
+                    continue
                 fusion = fusions.get(layers[name])
                 unit = (layers[name],) if fusion is None else fusion.layers
                 speedups[name] = _tune_unit(cache, unit, fusion, calls[unit[0]], backward)
@@ -66,13 +78,16 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
     return result
 
 
-def _record_calls(model: nn.Module, layers: list[Layer], sample: Any) -> dict[Layer, list[Call]]:
+def _record_calls(model: nn.Module, layers: list[Any], sample: Any) -> dict[nn.Module, list[Any]]:
     positional, named = as_arguments("tune", "sample_inputs", sample)
-    calls: dict[Layer, list[Call]] = {layer: [] for layer in layers}
+    calls: dict[nn.Module, list[Any]] = {layer: [] for layer in layers}
 
     def record(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
-        x = next(itertools.chain(arguments, keywords.values()))
-        if not x.is_nested and x.numel() > 0:
+        x, *others = itertools.chain(arguments, keywords.values())
+        if isinstance(layer, ConvertedExperts):
+            indices = keywords.get("top_k_index", others[0])
+            calls[layer] += [experts.call_of(x, indices)] if indices.numel() else []
+        elif not x.is_nested and x.numel() > 0:
             autocast = torch.is_autocast_enabled(x.device.type)
             calls[layer].append(Call(tuple(x.shape), x.dtype, compute_dtype(x), autocast))
 

@@ -43,6 +43,11 @@ class ThinlyConfig(QuantizationConfig):  # type: ignore[misc]
         layers = config.get("layers", {})
         for name, record in layers.items():
             kind, format = record.get("type"), record.get("format")
+            if record.get("experts"):
+                raise ValueError(
+                    f"thinly: {name!r} holds sparse experts, which vLLM does not run; prune with "
+                    "--exclude '*.experts', or serve the result of `thinly densify`"
+                )
             if kind not in (PACKED, QUANTIZED) or format != "2:4":
                 raise ValueError(
                     f"thinly: {name!r} is a {kind} in the format {format!r}, but vLLM runs only "

@@ -76,9 +76,11 @@ def test_a_router_is_converted_only_by_its_own_name(include, converted):
 
 def test_the_report_counts_and_lists_experts():
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**LLAMA, num_local_experts=4))
-    report, attention = thinly.sparsify(copy.deepcopy(model)), 4 * 16 * 16
+    report = thinly.prune(copy.deepcopy(model), thinly.Magnitude(0.5))
+    attention = 4 * 16 * 16
     assert report.coverage == attention / (attention + 4 * 3 * 16 * 32 + 4 * 16 + 50 * 16)
-    assert [name.rpartition(".")[2] for name in report.skipped] == ["gate", "experts", "lm_head"]
+    skipped = [name.rpartition(".")[2] for name in report.skipped]
+    assert skipped == ["gate", "gate_up_proj", "down_proj", "lm_head"]
     assert str(report).endswith("12.7% of the model's matrix weights are converted.")
     assert prune(model, exclude=["*.gate", "*.experts", "lm_head"]).skipped == {}
     assert thinly.report(model).coverage == report.coverage
