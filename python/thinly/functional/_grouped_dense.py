@@ -34,7 +34,12 @@ def product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """For each group, left^T right over its rows."""
     if _has_kernel(left, right, ends):
-        return torch._grouped_mm(_aligned(left).t(), _aligned(right), ends)
+        sums = torch._grouped_mm(_aligned(left).t(), _aligned(right), ends)
+        # On Blackwell, torch leaves anything in the matrix of a group that has no rows.
+        if torch.cuda.get_device_capability(left.device) >= (10, 0):
+            is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+            sums.masked_fill_(is_empty[:, None, None], 0)
+        return sums
     sums = left.new_zeros(len(ends), left.shape[1], right.shape[1])
     for group, rows in _groups(ends):
         torch.mm(left[rows].t(), right[rows], out=sums[group])

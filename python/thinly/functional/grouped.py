@@ -48,11 +48,15 @@ class Stack(NamedTuple):
 
 class Trained(NamedTuple):
     """A dense weight of (groups, out, in). Each product masks it by the tile rule, unless
-    `algorithm` is None, and its gradient is that of the unmasked weight."""
+    `algorithm` is None, and its gradient is that of the unmasked weight.
+
+    Without `keeps`, backward packs the weight again, so that FSDP2 can free all of it meanwhile.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
     algorithm: str | None = "magnitude"
+    keeps: bool = True
 
 
 Projection = Stack | Trained | Callable[[Tensor, Tensor], Tensor]
@@ -63,7 +67,7 @@ def grouped_linear(rows: Tensor, ends: Tensor, weights: Projection) -> Tensor:
         return _FIXED(rows, weights.values, weights.bias, weights.scales, weights.bitmask, ends)
     if isinstance(weights, Trained):
         algorithm = None if weights.algorithm is None else ALGORITHMS[weights.algorithm]
-        return _TRAINED(rows, weights.weight, weights.bias, ends, algorithm)
+        return _TRAINED(rows, weights.weight, weights.bias, ends, algorithm, weights.keeps)
     return weights(rows, ends)
 
 
@@ -169,6 +173,7 @@ def _run_trained(
     bias: Tensor | None,
     ends: Tensor,
     algorithm: int | None,
+    keeps: bool,
     needed: int,
 ) -> list[Tensor | None]:
     if weight.dim() != 3 or (weight.shape[0], weight.shape[2]) != (ends.shape[0], rows.shape[1]):
@@ -179,7 +184,7 @@ def _run_trained(
     if algorithm is None:
         y = dense.product(rows, weight.to(rows.dtype).mT, ends)
         return [y if bias is None else y + _spread(bias, ends, y), None, None]
-    bitmask, values, *transposes = _tile(weight, algorithm, rows.dtype, bool(needed & 1))
+    bitmask, values, *transposes = _tile(weight, algorithm, rows.dtype, keeps and bool(needed & 1))
     return [_forward(rows, ends, bitmask, values, bias, None), *transposes]
 
 
@@ -191,8 +196,8 @@ def _spread(bias: Tensor, ends: Tensor, like: Tensor) -> Tensor:
 
 
 def _save_trained(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
-    rows, weight, bias, ends, algorithm, needed = inputs
-    unmasked = weight if algorithm is None and needed & 1 else None
+    rows, weight, bias, ends, ctx.algorithm, _, needed = inputs
+    unmasked = weight if outputs[1] is None and needed & 1 else None
     ctx.save_for_backward(rows if needed & 2 else None, unmasked, ends, *outputs[1:])
     ctx.is_transposed = weight.stride(2) != 1
     ctx.bias_shape = None if bias is None else bias.shape
@@ -202,10 +207,12 @@ def _trained_gradients(ctx: Any, grad: Tensor) -> Gradients:
     check_first_derivative()
     (rows, unmasked, ends, *transposes), needs = ctx.saved_tensors, ctx.needs_input_grad
     of_rows = of_weight = None
-    if needs[0] and unmasked is None:
-        of_rows = _forward(grad, ends, *transposes, None, None)
-    elif needs[0]:
+    if needs[0] and ctx.algorithm is None:
         of_rows = dense.product(grad, unmasked.to(grad.dtype), ends)
+    elif needs[0]:
+        if unmasked is not None:
+            transposes = _tile(unmasked, ctx.algorithm, grad.dtype, True)[2:]
+        of_rows = _forward(grad, ends, *transposes, None, None)
     # In the weight's own layout, which spares autograd a copy.
     if needs[1] and ctx.is_transposed:
         of_weight = dense.outer(rows, grad, ends).mT
@@ -257,7 +264,7 @@ _FIXED = Operation(
 )
 _TRAINED = Operation(
     "grouped_trained",
-    "Tensor rows, Tensor weight, Tensor? bias, Tensor ends, int? algorithm",
+    "Tensor rows, Tensor weight, Tensor? bias, Tensor ends, int? algorithm, bool keeps",
     differentiable=3,
     run=_run_trained,
     save=_save_trained,

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from grouped_kernels import GATES, check_sort, gate_of, random_stack, stored
+from grouped_kernels import GATES, check_sort, ends_of, gate_of, random_stack, stored
 from reference import assert_same, tile_mask
 from thinly import functional
-from thinly.functional import Gate, Stack, Trained, experts
+from thinly.functional import Gate, Stack, Trained, _grouped_dense, experts
 
 COUNT, WIDTH, HIDDEN = 5, 24, 40
 SHAPES = (COUNT, 2 * HIDDEN, WIDTH), (COUNT, WIDTH, HIDDEN)
@@ -119,14 +119,15 @@ def test_fp8_experts_pass_gradients_to_the_rows_and_the_bias(device):
 
 
 @pytest.mark.parametrize(
-    ("algorithms", "transposed", "compiled"),
+    ("algorithms", "transposed", "keeps", "compiled"),
     [
-        (("magnitude", "signed"), False, False),
-        ((None, "magnitude"), True, False),
-        (("magnitude", None), False, True),
+        (("magnitude", "signed"), False, True, False),
+        ((None, "magnitude"), True, True, False),
+        (("signed", "magnitude"), True, False, False),
+        (("magnitude", None), False, True, True),
     ],
 )
-def test_trained_experts_equal_their_masked_twins(device, algorithms, transposed, compiled):
+def test_trained_experts_equal_their_masked_twins(device, algorithms, transposed, keeps, compiled):
     dtype, gate = dtype_on(device), GATES[-1]._replace(clamp=(1.702, 9.0))
     x, indices, weights = inputs_of(device, dtype)
     leaves, projections, masked = [x, weights], [], [x, weights]
@@ -137,7 +138,7 @@ def test_trained_experts_equal_their_masked_twins(device, algorithms, transposed
         mask = torch.stack([tile_mask(w, algorithm) for w in weight]) if algorithm else 1
         leaves += weight, bias
         masked += (weight * mask).to(dtype), bias
-        projections.append(Trained(weight, bias, algorithm))
+        projections.append(Trained(weight, bias, algorithm, keeps))
     leaves = [t.requires_grad_() for t in leaves]
     run, grad = maybe_compiled(experts, compiled, device), torch.randn_like(x)
     y = run(x, indices, weights, COUNT, projections[0], gate, projections[1])
@@ -146,6 +147,46 @@ def test_trained_experts_equal_their_masked_twins(device, algorithms, transposed
     expected = gradients(reference(twins[0], indices, twins[1], gate, *twins[2:]), twins, grad)
     assert_near(found, expected, dtype)
     assert not any(of_weights[2].any() for of_weights in found[3:])
+
+
+def test_a_weight_that_is_packed_again_has_no_copy_saved():
+    x, weight = torch.randn(3, WIDTH, requires_grad=True), torch.randn(SHAPES[0])
+    ends = torch.full((COUNT,), 3, dtype=torch.int32)
+    y = functional.grouped_linear(x, ends, Trained(weight.requires_grad_(), keeps=False))
+    saved = {t.data_ptr() for t in y.grad_fn.saved_tensors if t is not None}
+    assert saved == {t.data_ptr() for t in (x, weight, ends)}
+
+
+def test_an_idle_experts_gradient_is_zero_whatever_torch_leaves_there(monkeypatch):
+    monkeypatch.setattr(_grouped_dense, "_has_kernel", lambda *_: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (10, 0))
+    monkeypatch.setattr(torch, "_grouped_mm", lambda *_: torch.full((4, 1, 1), torch.inf))
+    ends = torch.tensor([0, 2, 2, 3], dtype=torch.int32)
+    sums = _grouped_dense.outer(torch.ones(3, 1), torch.ones(3, 1), ends)
+    assert sums.flatten().tolist() == [0, torch.inf, 0, torch.inf]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pruned", [False, True], ids=["trained", "pruned"])
+def test_gradients_of_more_than_2_to_the_31_weights(much_memory, pruned):
+    """Only the last expert has tokens."""
+    count, side, dtype = 130, 4096, torch.bfloat16
+    x, grad, last = (torch.randn(n, side, device="cuda", dtype=dtype) for n in (70, 70, side))
+    ends, mask = ends_of([0] * (count - 1) + [70], "cuda"), tile_mask(last, "magnitude")
+
+    def stacked(matrix):
+        stack = matrix.new_zeros(count, *matrix.shape)
+        stack[-1] = matrix
+        return stack
+
+    weights = Stack(*map(stacked, stored(last, mask, 0))) if pruned else Trained(stacked(last))
+    leaves = [t.requires_grad_() for t in (x, weights.values if pruned else weights.weight)]
+    *found, of_weights = gradients(functional.grouped_linear(x, ends, weights), leaves, grad)
+    twins = wide([x, last * mask])
+    *expected, exact = gradients(twins[0] @ twins[1].t(), twins, grad)
+    exact = stored(exact, mask, 0)[1] if pruned else exact
+    assert_near([*found, of_weights[-1]], [*expected, exact], dtype)
+    assert not any(each.any() for each in of_weights[:-1])
 
 
 @pytest.mark.gpu
