@@ -11,6 +11,7 @@ from thinly.bench.suites import (
     SUITES,
     block,
     csr,
+    experts,
     few_tokens,
     fixed,
     llama,
@@ -22,6 +23,7 @@ from thinly.bench.suites import (
     weak_spots,
 )
 
+FEW_EXPERTS = experts.Shape(4, 64, 32, 2)
 SMALL = {
     workloads: {"NINE_SHAPES": [(48, 64, 128)], "VIT_MLP": (64, 64, 128)},
     fixed_layers: {"_WEIGHT_COPIES": 2},
@@ -29,6 +31,7 @@ SMALL = {
     | {"HEADS": 4, "CACHED_HEADS": 2},
     block: {"SIDE": 384, "TRAINING_TOKENS": 384, "tune": lambda *_: None},
     csr: {"SIDE": 64},
+    experts: {"SHAPES": [FEW_EXPERTS], "TOKENS": (1, 32), "TRAINING": (FEW_EXPERTS, 16)},
     few_tokens: {"LLAMA_SHAPES": [(64, 128)]},
     fixed: {"SIDE": 64},
     llama: {"MODELS": {128: (256, 1)}, "BATCHES": 1, "SEQUENCES": 2, "TOKENS": 64, "HEADS": 4}
@@ -50,6 +53,7 @@ CASES = {
     "llama": 3,
     "serving": 13,
     "sweep": 4,
+    "experts": 13,
     "csr": 10,
     "fixed": 9,
     "few-tokens": 12,
@@ -59,9 +63,13 @@ CASES = {
 }
 
 
+def widened_groups(x, w, of_x, of_w, ends):
+    return torch._grouped_mm(x.float() * of_x[:, None], w.float() * of_w[:, None], ends)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_suite_checks_and_times_every_case(name, monkeypatch):
-    if name in ("step", "llama"):
+    if name in ("step", "llama", "experts"):
         pytest.importorskip("transformers")
     for module, settings in SMALL.items():
         for setting, value in settings.items():
@@ -69,6 +77,7 @@ def test_a_suite_checks_and_times_every_case(name, monkeypatch):
     # Dense products stand in for the peers that have no CPU kernel.
     monkeypatch.setattr(product, "_best_cusparselt", lambda _, xs, w: lambda i: xs[i] @ w.t())
     monkeypatch.setattr(block, "_best_triton", lambda _, w, side: lambda x: x @ w.t())
+    monkeypatch.setattr(experts, "_scaled_product", widened_groups)
     with torch.compiler.set_stance("force_eager"):
         timer = Timer(torch.device("cpu"), burst_seconds=1e-9, rounds=1)
         entry = running.run(name, SUITES[name], timer, "", lambda _: None)
