@@ -16,7 +16,8 @@ class Recipe:
             input "magnitude" ranks each token alone, and "tiled" ranks magnitudes in tiles.
         weight_grad: "dense", or "mvue" to sample two of every four tokens, at random and without
             bias, so that the weight gradient is a sparse product too.
-        fp8: Whether products round their operands to FP8 (e4m3) in training mode.
+        fp8: Whether products round their operands to FP8 (e4m3), with a scale for each matrix in
+            training mode and for each token in eval mode.
         operand: What is 2:4: the "weights", the hidden "activations" of MLPs, or "none".
     """
 

@@ -11,6 +11,7 @@ from rich.table import Table
 
 import thinly
 from thinly._machine import device_name
+from thinly._two_four import fp8_obstacle
 from thinly.demo import text
 from thinly.demo.model import ByteGPT
 from thinly.demo.training import Run, Size
@@ -27,7 +28,11 @@ def show(console: Console, device: torch.device, size: Size, data: bytes, plot: 
     # The recipe for the same model, sooner. A CPU would gain nothing from its rounding.
     sooner = thinly.Recipe(weight_grad="mvue", fp8=True, operand="activations")
     thinly.sparsify(sparse, sooner if device.type == "cuda" else None, exclude="head")
-    runs = {"dense": Run(dense, size, train, held_out), "2:4": Run(sparse, size, train, held_out)}
+    models = {"dense": dense}
+    if device.type == "cuda" and not fp8_obstacle(device, torch.bfloat16):
+        rounded = models["dense FP8"] = copy.deepcopy(dense)
+        thinly.sparsify(rounded, thinly.Recipe(fp8=True, operand="none"), exclude="head")
+    runs = {name: Run(m, size, train, held_out) for name, m in (models | {"2:4": sparse}).items()}
     console.print(
         f"A byte-level GPT ({size.depth} layers, width {size.width}) on {len(data):,} bytes: "
         f"{size.steps} steps of {size.batch * size.context:,} tokens on {device_name(device)}."
@@ -41,18 +46,19 @@ def show(console: Console, device: torch.device, size: Size, data: bytes, plot: 
 
     with runs["2:4"].precision():
         console.print("", thinly.report(sparse), "", _table(runs), "")
-    console.print(verdict(runs["dense"], runs["2:4"]))
+    peer = min(models, key=lambda name: runs[name].step_time)
+    console.print(verdict(runs[peer], runs["2:4"], peer))
     _figure(runs).savefig(plot, format=plot.suffix[1:] or "png", dpi=120)
     console.print(f"The plot is in {plot}.")
 
 
-def verdict(dense: Run, sparse: Run) -> str:
+def verdict(dense: Run, sparse: Run, peer: str = "dense") -> str:
     speedup, gap = dense.step_time / sparse.step_time, sparse.loss - dense.loss
     loss = f"Its held-out loss is {abs(gap):.3f} {'higher' if gap >= 0 else 'lower'}."
     if speedup >= 1:
-        return f"A 2:4 step is {speedup:.2f}x as fast as a dense one here. {loss}"
+        return f"A 2:4 step is {speedup:.2f}x as fast as a {peer} one here. {loss}"
     return (
-        f"2:4 is slower here: its step takes {1 / speedup:.2f}x as long as a dense one. {loss} "
+        f"2:4 is slower here: its step takes {1 / speedup:.2f}x as long as a {peer} one. {loss} "
         "It pays for wide layers on a Hopper GPU."
     )
 

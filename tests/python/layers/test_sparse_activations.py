@@ -193,17 +193,36 @@ def test_recipes_switch_in_the_middle_of_a_run(device):
     assert losses[3] < losses[2] < 0.7 * losses[0]
 
 
-@pytest.mark.parametrize("operand", ["activations", "none"])
-def test_compiled_and_checkpointed_steps_equal_eager_ones(device, operand):
-    recipe = Recipe(weight_grad="mvue", fp8=True, operand=operand)
-    model = converted(Gated(16, 48, 16, torch.relu), recipe).to(device, torch.bfloat16)
+def test_compiled_and_checkpointed_steps_follow_a_switch_of_recipe(device):
+    model = converted(Gated(16, 48, 16, torch.relu), FASTEST).to(device, torch.bfloat16)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
-    for tokens in (70, 130):
-        x = torch.randn(tokens, 16).to(device, torch.bfloat16)
-        expected = seeded(results, model, x)
-        for call in compiled, lambda x: checkpoint(model, x, use_reentrant=False):
-            assert_same(seeded(results, model, x, call), expected)
+    for recipe in FASTEST, Recipe(fp8=True, operand="none"):
+        converted(model, recipe)
+        for tokens in (70, 130):
+            x = torch.randn(tokens, 16).to(device, torch.bfloat16)
+            expected = seeded(results, model, x)
+            for call in compiled, lambda x: checkpoint(model, x, use_reentrant=False):
+                assert_same(seeded(results, model, x, call), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [FASTEST, Recipe(fp8=True, operand="none")], ids=str)
+def test_a_cuda_graph_draws_anew_and_follows_the_weights(recipe):
+    model = converted(Gated(128, 320, 48), recipe).to("cuda", torch.bfloat16)
+    x = torch.randn(300, 128).to("cuda", torch.bfloat16)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        results(model, x)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = results(model, x)
+    for seed in range(2):
+        model.up.weight.data.normal_(std=0.1 + seed)
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert_same(captured, results(model, x))
 
 
 def test_an_algorithm_for_tiles_is_refused():

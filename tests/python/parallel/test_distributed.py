@@ -3,6 +3,7 @@
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import thinly
 from ranks import on_two_ranks
@@ -89,9 +90,27 @@ def check_fused_fsdp(rank):
         assert_close(model[0].weight.full_tensor(), single[0].weight)
 
 
+def check_switching_recipes(rank):
+    """Both ranks see one batch and one seed, since FP8's scales and the samples depend on them."""
+    models = single, replicated, in_shards = [seeded_model() for _ in range(3)]
+    fully_shard(in_shards, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    wrapped = single, DistributedDataParallel(replicated), in_shards
+    for operand in "weights", "activations", "none":
+        for model in models:
+            thinly.sparsify(model, thinly.Recipe("magnitude", "mvue", True, operand), fuse=True)
+        if operand == "weights":
+            runs = [with_optimizer(model) for model in wrapped]
+        for run in runs:
+            torch.manual_seed(1)
+            train(*run, batch())
+        assert_close(list(replicated.parameters()), list(single.parameters()))
+        assert_close([p.full_tensor() for p in in_shards.parameters()], list(single.parameters()))
+
+
 def check_fsdp_with_and_without_fusion(rank):
     check_fsdp(rank)
     check_fused_fsdp(rank)
+    check_switching_recipes(rank)
 
 
 def test_fsdp_trains_exports_and_finishes_dense(tmp_path):
