@@ -149,3 +149,20 @@ def test_in_eval_mode_no_sample_spoils_another(device, operand, poison):
     found = results()
     assert_same([t[1:] for t in found], [t[1:] for t in expected])
     assert found[0][0].isfinite().all() == (poison == 1e5)
+
+
+@pytest.mark.parametrize("operand", ["weights", "activations", "none"])
+def test_compiled_code_follows_a_change_of_mode(device, operand):
+    model = Gated(16, 48, 16, torch.relu).to(device, torch.bfloat16)
+    thinly.sparsify(model, Recipe(fp8=True, operand=operand), fuse=True)
+    x = uneven_tokens(70, 16, model.up.weight).requires_grad_()
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+
+    def results(call):
+        y = call(x)
+        return y, *torch.autograd.grad(y, [x, *model.parameters()], y)
+
+    for training in True, False:
+        model.train(training)
+        assert_same(results(compiled), results(model))
