@@ -14,6 +14,7 @@ from thinly.bench.suites import (
     experts,
     few_tokens,
     fixed,
+    int8,
     llama,
     product,
     recipes,
@@ -86,3 +87,27 @@ def test_a_suite_checks_and_times_every_case(name, monkeypatch):
         [True] * lacks_peer
     )
     assert (entry.suite, len(entry.cases)) == (name, CASES[name])
+
+
+def test_int8_is_met_by_the_sparsest_model_that_is_as_good(tmp_path, monkeypatch):
+    for needed in ("transformers", "onnxruntime", "onnx"):
+        pytest.importorskip(needed)
+    from tiny_models import letter_tokenizer, tiny
+
+    model = tiny("bert")[0].bert
+    for name, parameter in model.encoder.named_parameters():
+        if "LayerNorm" not in name:
+            # So that the layers, and not only the embeddings, decide the output.
+            torch.nn.init.normal_(parameter, std=0.15)
+    model.save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
+    small = {"MODEL": str(tmp_path), "topics": {"": "a lazy dog, 12 quick foxes. " * 20}}
+    small |= {"CALIBRATION_WINDOWS": 2, "BATCH": 2, "TOKENS": 32, "SPARSITIES": (0.9, 0.01, 0.005)}
+    for setting, value in small.items():
+        monkeypatch.setattr(int8, setting, value)
+    timer = Timer(torch.device("cpu"), burst_seconds=0, rounds=1)
+    entry = running.run("int8", SUITES["int8"], timer, "", lambda _: None)
+    assert entry.failures == []
+    aim, worse, equal = (amount.value for amount in entry.amounts)
+    assert worse < aim <= equal
+    assert [case.baseline for case in entry.cases] == [int8.INT8] * 4

@@ -12,6 +12,7 @@ from thinly.bench.suites import (
     few_tokens,
     fixed,
     fp8,
+    int8,
     llama,
     mlp,
     product,
@@ -63,5 +64,10 @@ SUITES = {
     "cpu": Suite("layers in fp32, beside dense and torch's CSR", cpu.run, "cpu", reads_dlmc=True),
     "cpu-kernels": Suite("each sparse CPU product alone, in fp32", cpu_kernels.run, "cpu"),
     "encoder": Suite("DistilBERT at 90%, inference (needs transformers)", encoder.run, "cpu"),
+    "int8": Suite(
+        "a pretrained encoder, beside int8 (needs transformers, onnxruntime and onnx)",
+        int8.run,
+        "cpu",
+    ),
     "registry": Suite("the host's cost of a registered operator", registry.run, "cpu"),
 }
