@@ -108,7 +108,7 @@ def test_pickled_settings_and_reports_equal_new_ones():
     assert "2:4" in str(report)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page]])
 def test_the_programs_of_the_released_manual_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
