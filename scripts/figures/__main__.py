@@ -1,6 +1,7 @@
 """Remakes the docs' tables and plots from benchmarks/results.json.
 
     python scripts/figures            # rewrites what is out of date
+    python scripts/figures FILE...    # first merges those results files into it
     python scripts/figures --check    # only lists it, and exits with 1 if there is any
 
 In a page, what stands between `<!-- figure: NAME -->` and `<!-- end -->` is written by the function
@@ -21,19 +22,21 @@ import summary
 from markup import paragraph
 from runs import NotRun, Runs
 
+import training
 from thinly.bench import results
 
+RESULTS = "benchmarks/results.json"
 REGION = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WRITERS = {
     writer.__name__: writer
-    for module in (cpu, gpu, plots, quality, summary)
+    for module in (cpu, gpu, plots, quality, summary, training)
     for writer in module.FIGURES
 }
 
 
 def remake(root: Path, write: bool) -> list[Path]:
     """The files that differ from what the results give."""
-    runs, stale = Runs(results.read(root / "benchmarks/results.json")), []
+    runs, stale = Runs(results.read(root / RESULTS)), []
 
     def region(folder: str, match: re.Match[str]) -> str:
         try:
@@ -61,9 +64,18 @@ def remake(root: Path, write: bool) -> list[Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="*", type=Path, help="results files to merge, oldest first")
     parser.add_argument("--check", action="store_true", help="change nothing")
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[2], help="a checkout")
     options = parser.parse_args()
+    if options.files and options.check:
+        parser.error("--check changes nothing, so it takes no files")
+    if options.files:
+        try:
+            merged = [entry for file in options.files for entry in results.read(file)]
+        except ValueError as error:
+            parser.error(str(error))
+        results.record(options.root / RESULTS, merged)
     stale = remake(options.root, write=not options.check)
     for path in stale:
         print("Out of date:" if options.check else "Remade:", path.relative_to(options.root))

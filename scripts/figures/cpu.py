@@ -1,63 +1,68 @@
 """The tables of the CPU's suites, on every processor."""
 
-import re
+import math
 
-from markup import over, sentence_case, table, taken
-from runs import Runs, amounts
+from markup import machine, over, ratio, sentence_case, spread, table
+from runs import NotRun, Runs, amounts, matching
 
 from thinly.bench.cases import Case
+from thinly.bench.results import Entry
+from thinly.bench.suites.int8 import INT8
+
+# What is timed, the suite, and its cases.
+_ROWS = [
+    ("Unstructured 99%", "cpu", r"unstructured 99%, .*backward"),
+    ("Unstructured 90%", "cpu", r"unstructured 90%, .*backward"),
+    ("Unstructured 80%", "cpu", r"unstructured 80%, .*backward"),
+    ("Unstructured 60%", "cpu", r"unstructured 60%, .*backward"),
+    ("Blocks of 32 at 80%", "cpu", r"blocks of 32, .*backward"),
+    ("2:4, and lower sparsities", "cpu", r"(.* (5|20|40)%|fixed 2:4|SemiSparseLinear), .*backward"),
+    ("Unstructured 80%, one token's output", "cpu", r".*, 1 token"),
+    ("Real pruned networks' outputs, in the mean", "cpu", r"DLMC.*"),
+    ("DistilBERT at 90%, inference", "encoder", r".*"),
+    ("A registered operator on 8 x 8", "registry", r".*"),
+]
 
 
 def cpu_layers(runs: Runs) -> str:
-    """Cases that differ only in the layer's shape share a cell."""
-    entries = runs.every("cpu")
-    groups: dict[str, list[list[Case]]] = {}
-    for column, entry in enumerate(entries):
-        for one in entry.cases:
-            if one.floor is not None:
-                name = re.sub(r", \d+ x \d+", "", one.name)
-                groups.setdefault(name, [[] for _ in entries])[column].append(one)
-    rows = []
-    for name, cells in groups.items():
-        cases = [one for cell in cells for one in cell]
-        baseline = " or ".join(sorted({one.baseline for one in cases}))
-        results = [" / ".join(map(over, cell)) for cell in cells]
-        rows.append([sentence_case(name), baseline, f"{cases[0].floor:.2f}x", *results])
-    return table(["Case", "Over", "Floor", *(e.machine.name for e in entries)], rows, *entries)
+    entries = [entry for suite in ("cpu", "encoder", "registry") for entry in runs.every(suite)]
+    processors, rows = list(dict.fromkeys(map(machine, entries))), []
+    for words, suite, pattern in _ROWS:
+        cells: dict[str, list[Case]] = {name: [] for name in processors}
+        for entry in runs.every(suite):
+            cells[machine(entry)] += matching(entry, pattern)
+        peers = sorted({one.baseline for cases in cells.values() for one in cases})
+        if peers:
+            rows.append([words, " or ".join(peers), *map(spread, cells.values())])
+    return table(["Case", "Peer", *processors], rows, *entries)
 
 
-def cpu_kernels(runs: Runs) -> str:
-    entries, rows = runs.every("cpu-kernels"), []
-    products = ("output", "input gradient", "weight gradient")
-    for entry in entries:
-        rates = amounts(entry)
-        peak = rates.pop("FMA peak", None)
-        shares = {
-            name: f"{rate.value / peak.value:.0%}" if peak else rate.outcome
-            for name, rate in rates.items()
-        }
-        machine = f"{entry.machine.name}, {peak.outcome if peak else 'no peak'}"
-        for pattern in dict.fromkeys(name.rpartition(", ")[0] for name in rates):
-            cells = [shares.get(f"{pattern}, {product}", "expands") for product in products]
-            rows.append([machine, sentence_case(pattern), *cells])
-            machine = ""
-    return table(["Processor and peak", "Pattern", *map(sentence_case, products)], rows, *entries)
+def as_good_as_int8(entry: Entry) -> str | None:
+    """The name of the sparsest model that agrees with dense as well as int8 does."""
+    scores = {a.name.partition(": ")[0]: a.value for a in entry.amounts}
+    aim = scores.pop(INT8, math.inf)
+    return next((name for name, score in scores.items() if score >= aim), None)
 
 
-def encoder(runs: Runs) -> str:
-    return _by_processor(runs, "encoder", "Dense")
+def int8(runs: Runs) -> str:
+    entry = runs["int8"]
+    scores, equal = amounts(entry), as_good_as_int8(entry)
+    if not (timed := {one.name: one for one in entry.cases}):
+        raise NotRun("case in `int8`")
+
+    def row(words: str, name: str, speeds: list[str]) -> list[str]:
+        return [words, f"{scores[f'{name}: agreement'].value:.3f}", *speeds]
+
+    names = dict.fromkeys(name.partition(", ")[0] for name in timed)
+    *_, last = names
+    sizes = [name.partition(", ")[2] for name in timed if name.startswith(f"{last},")]
+    times = [timed[f"{last}, {size}"].microseconds for size in sizes]
+    rows = [row(INT8, INT8, [ratio(each["dense"] / each[INT8]) for each in times])]
+    for name in reversed(names):
+        if name == last or int(name[-3:-1]) >= 50:
+            words = sentence_case(name) + ", at equal quality" * (name == equal)
+            rows.append(row(words, name, [over(timed[f"{name}, {s}"], "dense") for s in sizes]))
+    return table(["Over dense fp32", "Agreement", *map(sentence_case, sizes)], rows, entry)
 
 
-def registry(runs: Runs) -> str:
-    return _by_processor(runs, "registry", "`autograd.Function`")
-
-
-def _by_processor(runs: Runs, suite: str, baseline: str) -> str:
-    entries = runs.every(suite)
-    rows = [
-        [e.machine.name, taken(c, c.baseline), taken(c), over(c)] for e in entries for c in e.cases
-    ]
-    return table(["Processor", baseline, "thinly", "Ratio"], rows, *entries)
-
-
-FIGURES = [cpu_layers, cpu_kernels, encoder, registry]
+FIGURES = [cpu_layers, int8]

@@ -1,142 +1,144 @@
 """The tables of the GPU's suites."""
 
-from markup import cases_table, limited, over, paragraph, sentence_case, source, span, table, taken
-from runs import PRECISIONS, Runs, by_tokens, case, starting
+import re
 
+from markup import (
+    cases_table,
+    limited,
+    machine,
+    over,
+    paragraph,
+    sentence_case,
+    source,
+    span,
+    spread,
+    table,
+    taken,
+)
+from runs import PRECISIONS, NotRun, Runs, by_tokens, matching, starting
 
-def product(runs: Runs) -> str:
-    plain, fp8 = runs["product"], runs["fp8"]
-    rows = []
-    for one in plain.cases:
-        narrow = [cell for c in fp8.cases if c.name == one.name for cell in (taken(c), over(c))]
-        rows.append([one.name, taken(one), over(one, "dense"), over(one), *(narrow or ["", ""])])
-    headings = ["Tokens, out, in", "bf16", "Over dense", "Over cuSPARSELt", "FP8", "Over dense FP8"]
-    return table(headings, rows, plain, fp8)
-
-
-def tile(runs: Runs) -> str:
-    rows = [[c.name, taken(c), taken(c, "copy"), over(c)] for c in runs["tile"].cases]
-    return table(["Matrix", "thinly", "A copy", "Over torch's tile kernel"], rows, runs["tile"])
+from thinly.bench.cases import Case
+from thinly.bench.results import Entry
+from thinly.bench.suites.serving import DENSE_FP8
 
 
 def mlps(runs: Runs) -> str:
-    entries = runs["mlp"], runs["recipes"]
+    entry = runs["recipes"]
     rows = [
-        [c.name, taken(c), *(over(c, peer) for peer in ("dense", "compiled", "compiled FP8"))]
-        for entry in entries
+        [sentence_case(c.name), *(over(c, peer) for peer in ("compiled FP8", "compiled", "dense"))]
         for c in entry.cases
+        if c.floor or c.name.startswith("Llama")
     ]
-    headings = ["Case", "thinly", "Over dense", "Over compiled dense", "Over compiled FP8"]
-    return table(headings, rows, *entries)
+    return table(["Case", "Over compiled FP8", "Over compiled bf16", "Over eager"], rows, entry)
 
 
-def step(runs: Runs) -> str:
-    return cases_table(runs["step"].cases, runs["step"])
-
-
-def llama(runs: Runs) -> str:
-    rows = [
-        [sentence_case(c.name), taken(c), over(c, "dense"), over(c, "torchao float8")]
-        for c in runs["llama"].cases
-    ]
-    headings = ["2:4 on", "A step", "Over compiled bf16", "Over torchao's float8"]
-    return table(headings, rows, runs["llama"])
+def eager(runs: Runs) -> str:
+    entries = runs.any_of("weak-spots", "step")
+    return cases_table([one for entry in entries for one in entry.cases], *entries)
 
 
 def serving(runs: Runs) -> str:
     entry, rows = runs["serving"], []
-    cells = {precision: by_tokens(entry, precision) for precision in PRECISIONS}
-    for tokens in sorted({tokens for each in cells.values() for tokens in each}):
+    cells = [by_tokens(entry, precision) for precision in PRECISIONS]
+    for tokens in sorted({tokens for each in cells for tokens in each}):
         row = [str(tokens)]
-        for each in cells.values():
-            shapes = [c for c in each.get(tokens, []) if "mean" not in c.name]
-            means = [over(c) for c in each.get(tokens, []) if "mean" in c.name]
-            row += ["".join(means), span(c.speedup for c in shapes) if shapes else ""]
+        for cases in (each.get(tokens, []) for each in cells):
+            shapes = sorted((c for c in cases if "mean" not in c.name), key=lambda c: c.speedup)
+            row += [spread([c for c in cases if "mean" in c.name]), spread(shapes[:1])]
         rows.append(row)
-    headings = ["Tokens", "bf16, over dense bf16", "By shape", "FP8, over dense FP8", "By shape"]
+    headings = ["Tokens", "bf16, over dense bf16", "Worst", "FP8, over dense FP8", "Worst"]
     return table(headings, rows, entry)
 
 
 def sweep(runs: Runs) -> str:
-    rows = []
+    entry, sentences = runs["sweep"], []
     for precision in PRECISIONS:
-        if cases := starting(runs["sweep"], precision):
-            worst = min(cases, key=lambda one: one.speedup)
-            where = worst.name.partition(", ")[2]
-            rows.append([precision, span(c.speedup for c in cases), where])
-    return table(["Precision", "Over dense in the same", "Slowest at"], rows, runs["sweep"])
-
-
-def few_tokens(runs: Runs) -> str:
-    cells: dict[str, dict[int, str]] = {}
-    for one in runs["few-tokens"].cases:
-        row, _, tokens = one.name.partition(", tokens ")
-        cells.setdefault(row, {})[int(tokens)] = over(one)
-    counts = sorted({tokens for row in cells.values() for tokens in row})
-    rows = [[name, *(row.get(tokens, "") for tokens in counts)] for name, row in cells.items()]
-    headings = ["Over dense", *(f"{n} token{'s' * (n > 1)}" for n in counts)]
-    return table(headings, rows, runs["few-tokens"])
+        if cases := starting(entry, precision):
+            worst = min(cases, key=lambda one: one.speedup).name.partition(", ")[2]
+            sentences.append(f"In {precision} the range is {spread(cases)}, lowest at {worst}.")
+    return paragraph(" ".join([*sentences, source(entry)]))
 
 
 def decode(runs: Runs) -> str:
-    entries, rows = [runs[suite] for suite in ("decode", "serving") if suite in runs], []
+    entries, rows = runs.any_of("serving", "decode"), []
     for entry in entries:
-        sizes = {amount.name.split()[-3]: limited(amount) for amount in entry.amounts}
+        size = "".join(limited(a) for a in entry.amounts if "on the card" in a.name)
         for one in starting(entry, "Llama-8B"):
-            times = [one.baseline, taken(one, one.baseline), taken(one), over(one)]
-            rows.append([one.name, *times, sizes.get("card,", ""), sizes.get("disk,", "")])
-    headings = ["Case", "Peer", "Its time", "thinly", "Ratio", "Bytes on the card", "On disk"]
-    return table(headings, rows, *entries)
+            name = one.name.partition(", ")[2].replace("2:4,", "2:4 in bf16,")
+            rows.append([name, taken(one), over(one, DENSE_FP8), over(one, "dense"), size])
+    return table(["Case", "A step", "Over dense FP8", "Over dense bf16", "Bytes"], rows, *entries)
 
 
-def weak_spots(runs: Runs) -> str:
-    return cases_table(runs["weak-spots"].cases, runs["weak-spots"])
+def experts(runs: Runs) -> str:
+    entry, rows = runs["experts"], []
+    counts = sorted({int(c.name.rpartition(" ")[2]) for c in starting(entry, PRECISIONS)})
+    for words, prefix in (("The module", ""), ("Its products", "products, ")):
+        for precision in PRECISIONS:
+            cells = by_tokens(entry, prefix + precision)
+            peers = {one.baseline for cases in cells.values() for one in cases}
+            name = f"{words} in {precision}, over {' or '.join(sorted(peers))}"
+            rows += [[name, *(spread(cells.get(n, [])) for n in counts)]] if cells else []
+    text = table(["Tokens", *map(str, counts)], rows)
+    training = [f"Training runs at {over(c)} the speed of dense." for c in starting(entry, "spars")]
+    return f"{text}\n\n{paragraph(' '.join([*training, source(entry)]))}"
+
+
+def few_tokens(runs: Runs) -> str:
+    return _grid(runs["few-tokens"], "Tokens", r"(?P<row>.*), .*, tokens (?P<column>\d+)")
 
 
 def blocks(runs: Runs) -> str:
-    entry = runs["block"]
-    products = [c for c in entry.cases if "Triton BSR" in c.microseconds]
-    rows = [
-        [sentence_case(c.name), taken(c), over(c, "dense"), over(c, "Triton BSR")] for c in products
-    ]
-    layers = [c for c in entry.cases if c not in products and (c.floor or c.speedup < 1)]
-    kernel = table(["The kernel alone", "thinly", "Over dense", "Over Triton"], rows)
-    return f"{kernel}\n\n{cases_table(layers, entry)}"
+    return _grid(runs["block"], "Block side", r"blocks of (?P<column>\d+), (?P<row>\d+%), tuned")
+
+
+def _grid(entry: Entry, corner: str, pattern: str) -> str:
+    cells: dict[str, dict[str, list[Case]]] = {}
+    for one in entry.cases:
+        if match := re.fullmatch(pattern, one.name):
+            cells.setdefault(match["row"], {}).setdefault(match["column"], []).append(one)
+    columns = list(dict.fromkeys(column for row in cells.values() for column in row))
+    rows = [[name, *(spread(row.get(c, [])) for c in columns)] for name, row in cells.items()]
+    return table([corner, *columns], rows, entry)
+
+
+# What is timed, the suite, its cases, and the peer if it is not their baseline.
+_SUMMARIES = [
+    ("The 2:4 product in FP8", "fp8", r"\d.*", None),
+    ("The same in bf16", "product", r"\d.*", "dense"),
+    ("The same", "product", r"\d.*", None),
+    ("The same with the portable kernel", "fixed", r"portable product.*", None),
+    ("A pruned 2:4 layer's output", "fixed", r"2:4, forward, \d.*", None),
+    ("Choosing a mask and packing", "tile", r".*", None),
+    ("ViT-L's MLP in plain 2:4, training", "mlp", r".*", None),
+    ("Unstructured 50% to 99%, training", "fixed", r"unstructured.*", None),
+    ("Blocks of 128 at 90%, training", "block", r".*forward and backward", None),
+    ("The block kernel", "block", r"blocks of \d+, \d+%", "Triton BSR"),
+    ("Unstructured products in fp32", "csr", r"(?!.*mean).*", None),
+]
+
+
+def kernels(runs: Runs) -> str:
+    rows = []
+    for words, suite, pattern, peer in _SUMMARIES:
+        if suite in runs and (cases := matching(runs[suite], pattern)):
+            speeds = spread(cases) if peer is None else span(c.over(peer) for c in cases)
+            where = f"`{suite}`, {machine(runs[suite])}"
+            rows.append([words, peer or cases[0].baseline, speeds, where])
+    if not rows:
+        raise NotRun("run of a kernel")
+    return table(["Case", "Peer", "Speed", "Suite"], rows)
 
 
 def tuning(runs: Runs) -> str:
-    cells: dict[str, list[str]] = {}
-    for amount in runs["tuning"].amounts:
-        cells.setdefault(amount.name.rpartition(", ")[0], []).append(limited(amount))
-    rows = [[sentence_case(name), *times] for name, times in cells.items()]
-    return table(["Pattern", "The first time", "From the cache"], rows, runs["tuning"])
+    entry = runs["tuning"]
+    first, cached = (
+        limited(max((a for a in entry.amounts if a.name.endswith(kind)), key=lambda a: a.value))
+        for kind in ("first time", "cache")
+    )
+    return paragraph(
+        f"`tune` takes up to {first} for 100 layers of five shapes, or {cached} from its cache. "
+        + source(entry)
+    )
 
 
-def fixed(runs: Runs) -> str:
-    entry = runs["fixed"]
-    rows = [[sentence_case(c.name), over(c), "", c.note] for c in starting(entry, "unstructured")]
-    for prefix, name in (
-        ("2:4, forward", "2:4, forward"),
-        ("portable", "The portable 2:4 product alone"),
-    ):
-        mean = case(entry, f"{prefix}, geometric mean")
-        shapes = [c for c in starting(entry, prefix) if c is not mean]
-        rows.append([f"{name}, geometric mean", over(mean), span(c.speedup for c in shapes), ""])
-    return table(["Case", "Over dense", "Across the nine shapes", "Kernel"], rows, entry)
-
-
-def csr(runs: Runs) -> str:
-    entry = runs["csr"]
-    rows = [[c.name, taken(c), over(c)] for c in starting(entry, ("SpMM", "SDDMM"))]
-    text = table(["Case", "thinly", "Over cuSPARSE"], rows, entry) if rows else source(entry)
-    if starting(entry, "DLMC"):
-        *each, mean = [c for c in entry.cases if not c.name.startswith(("SpMM", "SDDMM"))]
-        text += "\n\n" + paragraph(
-            f"On {len(each)} DLMC patterns at 2048 tokens, SpMM's speed over cuSPARSE is "
-            f"{span(c.speedup for c in each)}, with a geometric mean of {over(mean)}."
-        )
-    return text
-
-
-FIGURES = [product, tile, mlps, step, llama, serving, sweep, few_tokens, decode, weak_spots]
-FIGURES += [blocks, tuning, fixed, csr]
+FIGURES = [mlps, eager, serving, sweep, decode, experts, few_tokens, blocks, kernels, tuning]

@@ -1,8 +1,10 @@
-"""Figures as Markdown. A loss is always in bold."""
+"""Figures as Markdown. A loss, or a missed floor, is always in bold."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
+import thinly
 from thinly.bench.cases import SUBJECT, Amount, Case
 from thinly.bench.results import Entry
 
@@ -18,15 +20,30 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *entries: Entr
     return "\n".join(lines) + (f"\n\n{source(*entries)}" if entries else "")
 
 
+def is_current(entry: Entry) -> bool:
+    return entry.versions.get("thinly") == thinly.__version__
+
+
+def age(entry: Entry) -> str:
+    """What follows a figure's machine, so that an old run never passes for a current one."""
+    return "" if is_current(entry) else " (older code)"
+
+
+def machine(entry: Entry) -> str:
+    """A short name. The table of machines has the full one."""
+    name = entry.machine.name
+    short = re.search(r"\b[ABH]\d00\b", name) or re.search(r"(?<=\().+(?=\)$)", name)
+    return (short[0] if short else name) + age(entry)
+
+
 def source(*entries: Entry) -> str:
-    """The commands, each with the machines and versions that it ran on."""
+    """The commands, each with the machines that it ran on."""
     places: dict[str, list[str]] = {}
     for entry in entries:
-        versions = ", ".join(f"{name} {version}" for name, version in entry.versions.items())
-        places.setdefault(entry.command, []).append(f"{entry.machine} ({versions})")
+        places.setdefault(entry.command, []).append(machine(entry))
     commands: dict[str, list[str]] = {}
     for command, where in places.items():
-        commands.setdefault("; ".join(where), []).append(f"`{command}`")
+        commands.setdefault(", ".join(dict.fromkeys(where)), []).append(f"`{command}`")
     return paragraph(" ".join(f"From {', '.join(c)} on {where}." for where, c in commands.items()))
 
 
@@ -39,13 +56,23 @@ def over(case: Case, peer: str | None = None) -> str:
     if peer is not None and peer != case.baseline:
         return ratio(case.over(peer)) if peer in case.microseconds else ""
     if case.held is False:
-        return f"**{case.speedup:.2f}x, under its floor of {case.floor:.2f}x**"
+        # A near miss must not print as its floor.
+        digits = 2 + (f"{case.speedup:.2f}" == f"{case.floor:.2f}")
+        return f"**{case.speedup:.{digits}f}x (floor {case.floor:.2f}x)**"
     return ratio(case.speedup)
 
 
 def span(values: Iterable[float]) -> str:
     low, *_, high = sorted([*values] * 2)
     return ratio(low) if ratio(low) == ratio(high) else f"{ratio(low)} to {ratio(high)}"
+
+
+def spread(cases: Sequence[Case]) -> str:
+    """From the slowest to the fastest, each over its baseline and with any floor that it missed."""
+    if not cases:
+        return ""
+    low, *_, high = sorted([*cases] * 2, key=lambda one: one.speedup)
+    return " to ".join(dict.fromkeys([over(low), over(high)]))
 
 
 def taken(case: Case, variant: str = SUBJECT) -> str:
@@ -55,7 +82,7 @@ def taken(case: Case, variant: str = SUBJECT) -> str:
 
 def limited(amount: Amount) -> str:
     if amount.held is False:
-        return f"**{amount.outcome}, over its limit of {amount.limit:g}{amount.unit}**"
+        return f"**{amount.outcome} (limit {amount.limit:g}{amount.unit})**"
     return amount.outcome
 
 
@@ -64,5 +91,5 @@ def sentence_case(name: str) -> str:
 
 
 def cases_table(cases: Iterable[Case], *entries: Entry) -> str:
-    rows = [[sentence_case(c.name), taken(c, "dense"), taken(c), over(c, "dense")] for c in cases]
-    return table(["Case", "Dense", "thinly", "Over dense"], rows, *entries)
+    rows = [[sentence_case(c.name), taken(c), over(c, "dense")] for c in cases]
+    return table(["Case", "Time", "Over dense"], rows, *entries)

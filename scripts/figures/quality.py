@@ -1,7 +1,7 @@
-"""The tables of what sparsity costs a model."""
+"""The tables of what pruning costs a model."""
 
-from markup import limited, paragraph, ratio, sentence_case, source, table
-from runs import NotRun, Runs, amounts
+from markup import limited, paragraph, source, table
+from runs import NotRun, Runs, amount, amounts
 
 from thinly.bench import Amount
 from thinly.bench.results import Entry
@@ -22,33 +22,6 @@ _STEPS = {
     "keep25": ", `keep_dense=0.25`",
 }
 _HEADINGS = ["Pattern", "WikiText-2", "Python's documentation"]
-
-
-def to_equal_loss(entry: Entry) -> dict[str, str]:
-    """Each recipe's speed to its baseline's loss."""
-    found = amounts(entry)
-    recipes = [name.partition(": ")[0] for name in found if name.endswith(": step speed")]
-    speeds = {recipe: found.get(f"{recipe}: speed to equal loss") for recipe in recipes}
-    return {name: ratio(s.value) if s else "**not reached**" for name, s in speeds.items()}
-
-
-def time_to_loss(runs: Runs) -> str:
-    parts = []
-    for entry in {e.suite: e for e in runs.every("time-to-loss")}.values():
-        found, rows = amounts(entry), []
-        for recipe, speed in to_equal_loss(entry).items():
-            steps = found.get(f"{recipe}: steps needed")
-            step = ratio(found[f"{recipe}: step speed"].value)
-            rows.append(
-                [sentence_case(recipe), step, f"{steps.value:.2f}x" if steps else "", speed]
-            )
-        model = sentence_case(entry.suite.partition(", ")[2])
-        parts.append(
-            table([model, "Step speed", "Steps needed", "Speed to equal loss"], rows, entry)
-        )
-        if noise := found.get("loss between the dense seeds"):
-            parts.append(f"The two dense seeds end {noise.value:.3f} apart in loss.")
-    return "\n\n".join(parts)
 
 
 def scores(runs: Runs, suite: str) -> tuple[dict[str, Amount], list[Entry]]:
@@ -113,7 +86,7 @@ def other_models(runs: Runs) -> str:
 
 def refit_cost(runs: Runs) -> str:
     entry = runs["refit"]
-    time, memory = (limited(amounts(entry)[name]) for name in ("time", "memory"))
+    time, memory = (limited(amount(entry, name)) for name in ("time", "memory"))
     cost = paragraph(
         f"Refit takes {time} and {memory} for one block of Llama-8B's shape, with 128 windows of "
         "2048 tokens."
@@ -121,4 +94,4 @@ def refit_cost(runs: Runs) -> str:
     return f"{cost}\n\n{source(entry)}"
 
 
-FIGURES = [time_to_loss, perplexity, other_models, refit_cost]
+FIGURES = [perplexity, other_models, refit_cost]

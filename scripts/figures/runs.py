@@ -1,6 +1,8 @@
 """Finding figures in the results."""
 
-from thinly.bench.cases import Amount, Case
+import re
+
+from thinly.bench.cases import SUBJECT, Amount, Case
 from thinly.bench.results import UNFINISHED, Entry
 
 PRECISIONS = ("bf16", "FP8")
@@ -27,6 +29,12 @@ class Runs:
     def __contains__(self, suite: str) -> bool:
         return any(entry.suite == suite for entry in self.entries)
 
+    def any_of(self, *suites: str) -> list[Entry]:
+        found = [self[suite] for suite in suites if suite in self]
+        if not found:
+            raise NotRun(f"run of `{suites[0]}`")
+        return found
+
     def shown(self) -> list[Entry]:
         """What the docs show: every processor, and for each suite the latest card."""
         latest = {entry.suite: entry for entry in self.entries}
@@ -45,8 +53,18 @@ def amounts(entry: Entry) -> dict[str, Amount]:
     return {amount.name: amount for amount in entry.amounts}
 
 
+def amount(entry: Entry, name: str) -> Amount:
+    if name not in (found := amounts(entry)):
+        raise NotRun(f"figure `{name}` in `{entry.suite}` on {entry.machine}")
+    return found[name]
+
+
 def starting(entry: Entry, prefix: str | tuple[str, ...]) -> list[Case]:
     return [found for found in entry.cases if found.name.startswith(prefix)]
+
+
+def matching(entry: Entry, pattern: str) -> list[Case]:
+    return [found for found in entry.cases if re.fullmatch(pattern, found.name)]
 
 
 def by_tokens(entry: Entry, precision: str) -> dict[int, list[Case]]:
@@ -55,3 +73,19 @@ def by_tokens(entry: Entry, precision: str) -> dict[int, list[Case]]:
     for one in starting(entry, precision):
         cases.setdefault(int(one.name.rpartition(" ")[2]), []).append(one)
     return cases
+
+
+def means(entry: Entry, precision: str) -> dict[int, Case]:
+    """Over the serving shapes, by tokens."""
+    cases = by_tokens(entry, f"{precision}, geometric mean")
+    return {tokens: mean for tokens, (mean,) in cases.items()}
+
+
+def fp8_over_bf16(entry: Entry) -> dict[int, float]:
+    """2:4 in FP8 over dense bf16, which the suite times on the same shapes just before it."""
+    wide = means(entry, "bf16")
+    return {
+        tokens: wide[tokens].microseconds["dense"] / mean.microseconds[SUBJECT]
+        for tokens, mean in means(entry, "FP8").items()
+        if tokens in wide
+    }

@@ -1,84 +1,170 @@
-"""The README's headline figures, and the state of the floors."""
+"""The README's figures, the state of the floors, and the machines."""
 
 import contextlib
+from collections.abc import Iterator
 
-from markup import over, paragraph, span, table
-from quality import scores, to_equal_loss
-from runs import NotRun, Runs, case
+from cpu import as_good_as_int8
+from markup import age, is_current, machine, over, paragraph, span, spread, table
+from quality import scores
+from runs import NotRun, Runs, amounts, case, fp8_over_bf16, matching, means, starting
 
-# The words, the suite and the case. The last two are where thinly is weakest.
-_HEADLINES = [
-    ("A Llama training step, width 4096, 2:4 weights", "llama", "width 4096, weights"),
-    ("The same with 2:4 activations", "llama", "width 4096, activations"),
-    ("Llama-8B's layers, 2:4 in FP8, 128 tokens", "serving", "FP8, geometric mean, tokens 128"),
-    ("Decoding with that model, batch 32", "serving", "Llama-8B, 2:4 in FP8, batch 32"),
-    (
-        "Decoding with a Llama-8B-shaped model, 2:4 in bf16, batch 1",
-        "decode",
-        "Llama-8B, 2:4, batch 1",
-    ),
-    ("A ViT-L MLP, forward and backward, plain 2:4", "mlp", "ViT-L, bf16"),
-    (
-        "Blocks of 128 at 90%, forward and backward",
-        "block",
-        "blocks of 128, 90%, forward and backward",
-    ),
-    ("Unstructured 90%, 1 token", "few-tokens", "90%, 14336 x 4096, tokens 1"),
-    ("Unstructured 90%, 32 tokens", "few-tokens", "90%, 14336 x 4096, tokens 32"),
-    (
-        "A small 2:4 layer, trained eagerly",
-        "weak-spots",
-        "SemiSparseLinear, 256 x 256, forward and backward, 256 tokens, eager",
-    ),
-]
-_BEST_RECIPE = "all layers, MVUE, FP8"
+from thinly.bench.cases import Amount, Case
+from thinly.bench.suites import SUITES
+from training import PEERS, WIDE, steps_needed, to_equal_loss
+
+_UNKNOWN = "not measured"
 
 
 def headline(runs: Runs) -> str:
-    gpt, encoders = runs["time-to-loss"], runs.every("encoder")
-    model = f"a GPT of {gpt.suite.partition(', ')[2]}"
-    rows = [
-        [
-            f"Training {model} to equal loss, with MVUE and FP8",
-            "dense bf16",
-            to_equal_loss(gpt)[_BEST_RECIPE],
-        ]
-    ]
-    cards = {gpt.machine.name}
-    for words, suite, name in _HEADLINES:
+    rows: list[list[str]] = []
+    for part in (_training, _serving, _decoding, _experts):
         with contextlib.suppress(NotRun):
-            one = case(runs[suite], name)
-            rows.append(
-                [words, "dense bf16" if one.baseline == "dense" else one.baseline, over(one)]
-            )
-            cards.add(runs[suite].machine.name)
-    processors = " and ".join(entry.machine.name for entry in encoders)
-    speeds = span(entry.cases[0].speedup for entry in encoders)
-    rows.append(["DistilBERT at 90%, inference in fp32 on two CPU cores", "dense fp32", speeds])
-    found = scores(runs, "perplexity")[0]
-    dense, pruned = (found[f"{row}: packed"].value for row in ("dense", "refit-2of4"))
-    note = paragraph(
-        f"On an {' or '.join(sorted(cards))}, with all packing counted; the "
-        f"CPU row on {processors}. Losses are in bold. Pruning costs quality: `Refit` at 2:4 "
-        f"takes GPT-2's perplexity from {dense:.1f} to {pruned:.1f}."
+            rows.extend(part(runs))
+    headings = ["2:4 in FP8", "Over dense FP8", "Over dense bf16", "Cost in quality", "Card"]
+    return table(headings, rows)
+
+
+def _training(runs: Runs) -> Iterator[list[str]]:
+    if "llama" not in runs:
+        mlp = case(runs["recipes"], "Llama-8B, fused, MVUE, FP8")
+        speeds = [over(mlp, peer) for peer in ("compiled FP8", "compiled")]
+        yield ["Training Llama-8B's MLP", *speeds, "more steps", machine(runs["recipes"])]
+        return
+    card = machine(runs["llama"])
+    for operand in ("activations", "weights"):
+        for step in matching(runs["llama"], f"{WIDE}, {operand}"):
+            needed = steps_needed(runs, operand)
+            cost = f"needs {needed.value:.2f}x the steps" if needed else "more steps"
+            speeds = [over(step, peer) or _UNKNOWN for peer in PEERS]
+            yield [f"A Llama training step, sparse {operand}", *speeds, cost, card]
+            if needed:
+                speeds = [to_equal_loss(runs, operand, peer) or _UNKNOWN for peer in PEERS]
+                yield ["The same to equal loss, estimated", *speeds, "none", card]
+
+
+def _serving(runs: Runs) -> Iterator[list[str]]:
+    entry = runs["serving"]
+    if found := means(entry, "FP8"):
+        words = f"Serving Llama-8B's layers, {min(found)} to {max(found)} tokens"
+        wide = fp8_over_bf16(entry).values()
+        speeds = [spread([*found.values()]), span(wide) if wide else _UNKNOWN]
+        yield [words, *speeds, _perplexity(runs), machine(entry)]
+
+
+def _decoding(runs: Runs) -> Iterator[list[str]]:
+    if "serving" in runs and (steps := starting(runs["serving"], "Llama-8B")):
+        batches = " and ".join(one.name.rpartition(" ")[2] for one in steps)
+        words = f"Decoding with the whole model, batch {batches}"
+        wide = [one.over("dense") for one in steps if "dense" in one.microseconds]
+        speeds = [spread(steps), span(wide) if wide else _UNKNOWN]
+        yield [words, *speeds, "the same", machine(runs["serving"])]
+    else:
+        step = over(case(runs["decode"], "Llama-8B, 2:4, batch 1"))
+        words = "Decoding with Llama-8B, here in bf16"
+        yield [words, _UNKNOWN, step, _perplexity(runs), machine(runs["decode"])]
+
+
+def _experts(runs: Runs) -> Iterator[list[str]]:
+    entry = runs["experts"]
+    if cases := starting(entry, "FP8"):
+        products = spread(starting(entry, "products, FP8"))
+        speeds = [f"{products}, products alone" if products else _UNKNOWN, spread(cases)]
+        yield ["Serving a mixture of experts", *speeds, _UNKNOWN, machine(entry)]
+
+
+def _perplexity(runs: Runs) -> str:
+    found, entries = scores(runs, "perplexity")
+    dense, served = "dense: packed", "refit-2of4-fp8: packed"
+    *_, origin = (entry for entry in entries if served in amounts(entry))
+    rise = f"from {found[dense].value:.1f} to {found[served].value:.1f}"
+    return f"GPT-2's perplexity rises {rise}{age(origin)}"
+
+
+# The words, the suite and its cases. The slowest of these is shown if it loses.
+_WEAKEST = [
+    ("A small layer, trained eagerly", "weak-spots", r".*"),
+    ("A Llama training step", "llama", r".*(weights|activations)"),
+    ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
+    ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
+    ("Serving 2:4 at the worst of the batch sizes between", "sweep", r".*"),
+    ("Experts, at the worst shape and batch", "experts", r"(?!products).*"),
+    ("Unstructured sparsity on a GPU, at 8 to 32 tokens", "few-tokens", r"\d+%.*"),
+]
+
+
+def losses(runs: Runs) -> str:
+    found = [
+        (words, runs[suite], matching(runs[suite], pattern))
+        for words, suite, pattern in _WEAKEST
+        if suite in runs
+    ]
+    if "int8" in runs and (equal := as_good_as_int8(runs["int8"])):
+        words = f"An encoder on a CPU, at equal quality ({equal})"
+        found.append((words, runs["int8"], starting(runs["int8"], f"{equal},")))
+    rows = []
+    for words, entry, cases in found:
+        if cases and round((worst := min(cases, key=lambda c: c.speedup)).speedup, 2) < 1:
+            rows.append([words, worst.baseline, over(worst), machine(entry)])
+    return table(["Worst case", "Beside", "Speed", "Machine"], rows)
+
+
+def cpu_headline(runs: Runs) -> str:
+    entries = runs.every("encoder")
+    speeds = spread([one for entry in entries for one in entry.cases])
+    return paragraph(
+        f"On a CPU, DistilBERT with random weights at 90% sparsity runs at {speeds} the speed of "
+        f"dense fp32, on {' and '.join(map(machine, entries))}."
     )
-    return f"{table(['Case', 'Beside', 'Speed'], rows)}\n\n{note}"
 
 
 def floors(runs: Runs) -> str:
-    judged = [(e, f) for e in runs.shown() for f in e.figures if f.held is not None]
-    missed = [
-        [str(e.machine), e.suite, f.name, f"**{f.outcome}**", f.requirement]
-        for e, f in judged
-        if not f.held
+    verdicts: dict[bool, list[bool | None]] = {True: [], False: []}
+    rows = []
+    for entry in runs.shown():
+        judged = [figure for figure in entry.figures if figure.held is not None]
+        verdicts[is_current(entry)] += [figure.held for figure in judged]
+        if missed := [figure for figure in judged if not figure.held]:
+            worst = min(missed, key=_share_of_floor)
+            outcome = f"{worst.name}: **{worst.outcome}**, for {worst.requirement}"
+            rows.append(
+                [f"{entry.suite}, {machine(entry)}", f"{len(missed)}/{len(judged)}", outcome]
+            )
+    sentences = [
+        words.format(held.count(True), len(held))
+        for words, held in (
+            ("On this version, {} of {} floors hold.", verdicts[True]),
+            (
+                "On older code, {} of {} held, and have not been measured since.",
+                verdicts[False],
+            ),
+        )
+        if held
     ]
-    text = f"On this page's machines, {len(judged) - len(missed)} of {len(judged)} floors hold."
-    if failed := [e.suite for e in runs.shown() if e.failures]:
-        text += f" Cases that failed to run are missing from {', '.join(failed)}."
-    if not missed:
-        return text
-    headings = ["Machine", "Suite", "Case", "Result", "Floor"]
-    return f"{text} These are missed:\n\n{table(headings, missed)}"
+    if never := [f"`{suite}`" for suite in SUITES if suite not in runs]:
+        sentences.append(f"There is no run of {', '.join(never)}.")
+    if failed := [entry.suite for entry in runs.shown() if entry.failures]:
+        sentences.append(f"Cases that failed to run are missing from {', '.join(failed)}.")
+    text = paragraph(" ".join(sentences))
+    return f"{text}\n\n{table(['Suite', 'Missed', 'The worst miss'], rows)}" if rows else text
 
 
-FIGURES = [headline, floors]
+def _share_of_floor(figure: Case | Amount) -> float:
+    if isinstance(figure, Case):
+        return figure.speedup / figure.floor
+    return figure.limit / figure.value
+
+
+def machines(runs: Runs) -> str:
+    """With the versions of each one's runs."""
+    versions: dict[str, dict[str, dict[str, None]]] = {}
+    for entry in runs.shown():
+        known = versions.setdefault(str(entry.machine), {})
+        for name, version in entry.versions.items():
+            known.setdefault(name, {})[version] = None
+    return "\n".join(
+        f"- {name}: {', '.join(f'{part} ' + '/'.join(each) for part, each in known.items())}"
+        for name, known in versions.items()
+    )
+
+
+FIGURES = [headline, losses, cpu_headline, floors, machines]

@@ -23,7 +23,8 @@ from thinly import cli, compat
 
 LISTING = Path(__file__).with_suffix(".txt")
 HEADING = "# The public API. After an addition, run `python tests/python/public_api.py`."
-REFERENCE = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("python.md", "ops.md"))
 SPANS = "\n".join(re.findall(r"`([^`\n]+)`", REFERENCE))
 MODULES = [
     f"thinly{package}"

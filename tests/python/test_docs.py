@@ -5,16 +5,20 @@ import re
 import runpy
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
+import thinly
 from thinly import cli
 from thinly.bench import results
+from thinly.bench.cases import Amount, Case
 from thinly.bench.suites import SUITES
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +26,22 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FIGURE = re.compile(r"<!-- figure: .*?<!-- end -->", re.DOTALL)
 RESULTS = "benchmarks/results.json"
+RELEASED = ROOT / "tests/python/data/0.1.0/manual.md"
+# What makes each guide tiny, and what it must then print.
+GUIDES = {
+    ROOT / "docs/train-sooner.md": (
+        {
+            "demo --steps 200": "demo --steps 1 --data long.txt",
+            "4096, 4, 200, 2048": "64, 1, 4, 16",
+        },
+        [r"held-out loss", r"mlp.down_proj +2:4 .* fused"]
+        + [rf"{side} \d\.\d+ s a step, loss \d\.\d+" for side in ("dense", "2:4")],
+    ),
+    ROOT / "docs/prune-recover-serve.md": (
+        {"--distil-tokens 100000": "--distil-tokens 64", "128\n": "2\n"},
+        [r"Perplexity on .* before", r"Agreement \d", r"served \d+ tokens a second", r"2:4 +50%"],
+    ),
+}
 
 
 def text_of(page):
@@ -36,7 +56,7 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each([page for page in PAGES if blocks(page, "python")])
+@each([page for page in PAGES if blocks(page, "python") and page not in GUIDES])
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
@@ -50,27 +70,31 @@ def stand_in_for(name):
     pytest.importorskip("transformers")
     from tiny_models import letter_tokenizer, tiny
 
-    tiny("gpt2")[0].save_pretrained(name)
+    tiny("gpt2" if "gpt2" in name else "llama")[0].save_pretrained(name)
     letter_tokenizer().save_pretrained(name)
 
 
-@each([page for page in PAGES if blocks(page, "sh")])
-def test_shell_blocks_run_or_name_what_exists(page, command, monkeypatch, capsys):
-    """The commands on models run. Those that build, train or time are only parsed."""
+@pytest.fixture
+def shell(command, monkeypatch, capsys):
+    """Runs the commands on models and gives their output. Others, which take long, are parsed."""
     monkeypatch.syspath_prepend(ROOT / "examples")
-    for name in ("book.txt", "other.txt"):
-        Path(name).write_text("the quick brown fox jumps over a lazy dog.\n" * 8)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
+    for name, lines in {"book.txt": 8, "other.txt": 8, "long.txt": 64}.items():
+        Path(name).write_text("the quick brown fox jumps over a lazy dog.\n" * lines)
+
+    def run(line):
         match shlex.split(line, comments=True):
-            case ["thinly", "bench" | "demo" as name, *arguments]:
-                parsed = (
-                    typer.main.get_command(cli.app).commands[name].make_context(name, arguments)
-                )
-                assert set(parsed.params.get("suites") or ()) <= {"all", *SUITES}, line
-            case ["thinly", name, model, *arguments]:
-                if "/" in model and not Path(model).exists():
-                    stand_in_for(model)
-                assert command(name, model, *arguments).error == 0, line
+            case ["thinly", "bench", *arguments]:
+                bench = typer.main.get_command(cli.app).commands["bench"]
+                suites = bench.make_context("bench", arguments).params["suites"]
+                assert set(suites or ()) <= {"all", *SUITES}, line
+            case ["thinly", *arguments]:
+                for model in arguments:
+                    if "/" in model and not Path(model).exists():
+                        stand_in_for(model)
+                result = command(*arguments)
+                assert result.error == 0, line
+                return result.output
             case ["python", script, *arguments] | ["torchrun", _, _, script, *arguments]:
                 assert (ROOT / script).exists(), line
                 if flags := {word for word in arguments if word.startswith("--")}:
@@ -82,12 +106,45 @@ def test_shell_blocks_run_or_name_what_exists(page, command, monkeypatch, capsys
             case ["make", target]:
                 assert f"\n{target}:" in text_of("Makefile"), line
             case ["pip", "install", requirement]:
-                extra = requirement.removeprefix(".[").removesuffix("]")
-                assert f"\n{extra} = [" in text_of("pyproject.toml"), line
+                for extra in requirement.removeprefix(".[").removesuffix("]").split(","):
+                    assert f"\n{extra} = [" in text_of("pyproject.toml"), line
             case ["cmake", *_] | []:
                 pass
             case _:
                 pytest.fail(f"teach this test to check `{line}`")
+        return ""
+
+    return lambda script: "".join(map(run, script.replace("\\\n", "").splitlines()))
+
+
+@pytest.mark.parametrize(
+    "script",
+    dict.fromkeys(
+        s for page in [*PAGES, RELEASED] if page not in GUIDES for s in blocks(page, "sh")
+    ),
+    ids=lambda script: " ".join(script.split()[:3]),
+)
+def test_shell_blocks_run_or_name_what_exists(script, shell):
+    shell(script)
+
+
+@each(GUIDES)
+def test_a_guide_runs_from_top_to_bottom_at_a_tiny_size(page, shell, device, capsys):
+    pytest.importorskip("transformers")
+    (sizes, results), names, printed = GUIDES[page], {"__name__": "example"}, ""
+    text = text_of(page).replace('"cuda"', f'"{device}"')
+    for full, small in sizes.items():
+        assert full in text
+        text = text.replace(full, small)
+    text = re.sub(r"(?m)^thinly \w+", rf"\g<0> --device={device}", text)
+    with torch.compiler.set_stance("force_eager"):
+        for language, code in BLOCK.findall(text):
+            if language == "sh":
+                printed += shell(code)
+            else:
+                exec(compile(code, str(page), "exec"), names)
+                printed += capsys.readouterr().out
+    assert [result for result in results if not re.search(result, printed)] == [], printed
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -117,7 +174,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each([*PAGES, ROOT / "CONTRIBUTING.md"])
+@each([*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)#]*)#?([^)]*)", BLOCK.sub("", text_of(page))
@@ -140,7 +197,8 @@ def test_the_sources_name_only_pages_that_exist():
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    reference, porting = (text_of(f"docs/{n}.md").replace('"', "'") for n in ("python", "porting"))
+    reference = (text_of("docs/python.md") + text_of("docs/ops.md")).replace('"', "'")
+    porting = text_of("docs/porting.md")
     # The builder's setters share their arguments.
     unsigned = r"set_[wi].*"
     listing = text_of("tests/python/public_api.txt")
@@ -192,8 +250,50 @@ def test_a_run_on_another_card_leaves_nothing_of_the_last(remake, tmp_path):
 
     new = [replace(entry, machine=card, cases=[*map(slowed, entry.cases)]) for entry in old]
     results.record(tmp_path / RESULTS, new)
-    assert tmp_path / "docs/gpu-tokens.png" in remake(tmp_path, write=True)
+    assert tmp_path / "README.md" in remake(tmp_path, write=True)
     assert remake(tmp_path, write=False) == []
     figures = "".join(FIGURE.findall("".join(map(text_of, tmp_path.glob("**/*.md")))))
-    assert [entry.suite for entry in old if entry.machine.name in " ".join(figures.split())] == []
-    assert "**0.50x, under its floor of 1.15x**" in text_of(tmp_path / "README.md")
+    assert re.findall(r"NVIDIA|H[12]00", figures) == []
+    assert "**0.50x (floor 0.90x)**" in text_of(tmp_path / "README.md")
+
+
+def test_a_run_of_another_version_does_not_pass_for_current(remake, tmp_path):
+    page, card = tmp_path / "README.md", results.Machine("A card", "sm_90")
+    page.write_text("".join(f"<!-- figure: {n} -->\n<!-- end -->" for n in ("eager", "floors")))
+    cases = [Case("a case", {"dense": 2, "thinly": 1}, floor=1)]
+    versions = {"step": "0.0.1", "weak-spots": thinly.__version__}
+    (tmp_path / "benchmarks").mkdir()
+    results.record(
+        tmp_path / RESULTS,
+        [results.Entry(n, card, {"thinly": v}, n, 1, cases, []) for n, v in versions.items()],
+    )
+    remake(tmp_path, write=True)
+    assert "`weak-spots` on A card. From `step` on A card (older code)." in text_of(page)
+    assert "On this version, 1 of 1 floors hold. On older code, 1 of 1 held" in text_of(page)
+
+
+def test_the_speed_to_equal_loss_weighs_each_phase_by_its_time(remake, tmp_path):
+    page, card = tmp_path / "README.md", results.Machine("A card", "sm_90")
+    page.write_text("<!-- figure: time_to_loss -->\n<!-- end -->")
+    steps = [
+        Case(f"width 4096, {operand}", {"torchao float8": 100, "thinly": time}, "torchao float8")
+        for operand, time in (("weights", 50), ("none", 100))
+    ]
+    needed = {"weights": 1.25, "weights:0.6,none:0.4": 1.1, "activations": 1.05}
+    amounts = [Amount(f"{recipe}: steps needed", value, "x") for recipe, value in needed.items()]
+    suites = {"llama": (steps, []), "time-to-loss, width 128 with swiglu": ([], amounts)}
+    (tmp_path / "benchmarks").mkdir()
+    results.record(
+        tmp_path / RESULTS,
+        [results.Entry(name, card, {"thinly": "0"}, name, 1, *of) for name, of in suites.items()],
+    )
+    remake(tmp_path, write=True)
+    assert text_of(page).splitlines()[3:6] == [
+        "| weights | 1.25x | 1.60x |",
+        "| weights 60%, none 40% | 1.10x | 1.30x |",
+        "| activations | 1.05x |  |",
+    ]
+
+
+def test_the_manual_stays_short():
+    assert sum(len(text_of(page).split()) for page in PAGES) < 20_000

@@ -1,0 +1,80 @@
+"""The tables of whole training runs: a step's speed, and the steps that a recipe needs."""
+
+from markup import limited, over, paragraph, ratio, sentence_case, source, table, taken
+from runs import NotRun, Runs, amounts
+
+from thinly.bench.cases import Amount
+from thinly.bench.results import Entry
+from thinly.bench.suites.llama import FLOAT8, MODELS
+
+PEERS = (FLOAT8, "dense")
+WIDE = f"width {max(MODELS)}"
+_NEEDED = ": steps needed"
+_ACTIVATIONS = {"squared_relu": "squared ReLU", "swiglu": "SwiGLU", "gelu": "GELU"}
+
+
+def llama(runs: Runs) -> str:
+    entry = runs["llama"]
+    rows = [[sentence_case(c.name), taken(c), *(over(c, p) for p in PEERS)] for c in entry.cases]
+    headings = ["Model and operand", "A step", "Over dense FP8", "Over dense bf16"]
+    return table(headings, rows, entry)
+
+
+def _narrow_runs(runs: Runs) -> list[Entry]:
+    """The latest of each model."""
+    return [*{entry.suite: entry for entry in runs.every("time-to-loss")}.values()]
+
+
+def steps_needed(runs: Runs, recipe: str) -> Amount | None:
+    """With Llama's activation."""
+    try:
+        entries = [entry for entry in _narrow_runs(runs) if entry.suite.endswith("swiglu")]
+    except NotRun:
+        return None
+    return amounts(entries[-1]).get(recipe + _NEEDED) if entries else None
+
+
+def _phases(recipe: str) -> list[tuple[str, float]]:
+    parts = (part.partition(":") for part in recipe.split(","))
+    return [(operand, float(share or 1)) for operand, _, share in parts]
+
+
+def to_equal_loss(runs: Runs, recipe: str, peer: str) -> str:
+    """Empty unless every phase was timed beside that peer."""
+    needed, time = steps_needed(runs, recipe), 0.0
+    if needed is None or "llama" not in runs:
+        return ""
+    steps = {one.name: one for one in runs["llama"].cases if peer in one.microseconds}
+    for operand, share in _phases(recipe):
+        if (step := steps.get(f"{WIDE}, {operand}")) is None:
+            return ""
+        time += share / step.over(peer)
+    return ratio(1 / (time * needed.value))
+
+
+def time_to_loss(runs: Runs) -> str:
+    entries = _narrow_runs(runs)
+    found = [amounts(entry) for entry in entries]
+    names = (name for each in found for name in each if name.endswith(_NEEDED))
+
+    def cell(each: dict[str, Amount], recipe: str) -> str:
+        if (needed := each.get(recipe + _NEEDED)) is None:
+            return "**too far to tell**"
+        error = each.get(f"{recipe}: standard error")
+        steps = limited(needed) if needed.held is False else f"{needed.value:.2f}x"
+        return steps + (f" ±{error.value:.2f}" if error else "")
+
+    rows = []
+    for recipe in dict.fromkeys(name.removesuffix(_NEEDED) for name in names):
+        phases = [name + f" {share:.0%}" * (share < 1) for name, share in _phases(recipe)]
+        steps = [cell(each, recipe) for each in found]
+        rows.append([", ".join(phases), *steps, to_equal_loss(runs, recipe, FLOAT8)])
+    models = (entry.suite.rpartition(" ")[2] for entry in entries)
+    columns = [f"Steps with {_ACTIVATIONS.get(model, model)}" for model in models]
+    text = table(["Operands in turn", *columns, "Speed to equal loss"], rows)
+    errors = any("standard error" in name for each in found for name in each)
+    note = "± is the standard error over the seeds." if errors else "There is one seed."
+    return f"{text}\n\n{paragraph(f'{note} {source(*entries)}')}"
+
+
+FIGURES = [llama, time_to_loss]
