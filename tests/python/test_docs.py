@@ -61,6 +61,8 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for example in blocks(page, "python"):
+        if "from transformers" in example:
+            pytest.importorskip("transformers")
         exec(compile(example, str(page), "exec"), names)
     assert "thinly" in names or "ops" in names
 
