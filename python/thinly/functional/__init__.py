@@ -2,7 +2,7 @@
 
 from thinly.functional._operation import Operation, bare_apply
 from thinly.functional._semi_sparse import ACTIVATIONS, semi_sparse, straight_through, two_of_four
-from thinly.functional.fixed import LINEAR, expand, gather, plans, sampled
+from thinly.functional.fixed import LINEAR, add_bias, expand, gather, plans, sampled
 from thinly.functional.fixed import linear as fixed_linear
 from thinly.functional.grouped import Stack, Trained, experts, grouped_linear, grouped_plan
 from thinly.functional.routing import Gate, Routing, combine, dispatch, gated, route
@@ -15,6 +15,7 @@ __all__ = [
     "Routing",
     "Stack",
     "Trained",
+    "add_bias",
     "bare_apply",
     "combine",
     "dispatch",

@@ -68,6 +68,29 @@ def gather(pattern: Pattern, dense: Tensor) -> Tensor:
     return _call(_CONVERT, dense, dense, *_parts(pattern), False)
 
 
+def add_bias(pattern: Pattern, y: Tensor, bias: Tensor) -> Tensor:
+    """In place and only eagerly, as a thin product, in half the time of torch's broadcast."""
+    return _AddBias.apply(y, bias, _parts(pattern))
+
+
+class _AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, bias: Tensor, parts: Sequence[Any]) -> Tensor:
+        ctx.parts, ctx.like = parts, bias.detach()
+        ctx.mark_dirty(y)
+        return y.addmm_(y.new_ones(len(y), 8), F.pad(bias[None], (0, 0, 0, 7)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        if is_grad_enabled() or not is_plain_eager(grad):
+            return grad, grad.sum(0), None
+        # Not the thin product's own gradient: cuBLAS would round the parts of its long sum.
+        found = derived(ctx.parts[0]).call(_backward, *ctx.parts, grad, None, None, ctx.like, False)
+        return grad, found[2], None
+
+
 def plans(
     pattern: Pattern, dtype: torch.dtype, tokens: int, quantized: bool = False, layer: bool = False
 ) -> dict[str, str]:

@@ -12,7 +12,7 @@ from thinly import parallel, weights
 from thinly._checks import check_matrix
 from thinly._library import restored
 from thinly._modes import compute_dtype, needs_torch_operations
-from thinly.functional import bare_apply, expand, fixed_linear, gather, sampled
+from thinly.functional import add_bias, bare_apply, expand, fixed_linear, gather, sampled
 from thinly.layers import _classes
 from thinly.layers._alignment import align_parameters
 from thinly.layers._patterned import Patterned
@@ -197,8 +197,7 @@ class SparseInputLinear(_MaskedTokens):
             return y
         if not y.is_cuda or y.element_size() != 2 or torch.compiler.is_compiling():
             return y.add_(bias)
-        # As a thin product, the bias and its gradient take half the time of torch's broadcast.
-        return y.addmm_(y.new_ones(len(y), 8), F.pad(bias[None], (0, 0, 0, 7)))
+        return add_bias(pattern, y, bias)
 
 
 class SparseOutputLinear(_MaskedTokens):
