@@ -152,7 +152,8 @@ def test_a_graph_follows_a_new_mask(dtype, kind, tokens, expands):
 def test_a_graph_that_needs_two_four_both_ways_is_never_wrong_in_silence():
     mask = thinly.Transposable()(torch.randn(64, 64))
     layer, _, _ = layer_and_twin("2:4", 64, 64, "cuda", torch.bfloat16, mask)
-    x = torch.randn(200, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    # Too many tokens for the one launch of small gradients, which takes any 2:4 mask.
+    x = torch.randn(8192, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     graph, (_, of_x, _) = replayed(layer, x, torch.randn_like(x))
     rows_only = torch.tensor([1, 1, 0, 0]).repeat(64, 16)
     with pytest.raises(ValueError, match="delete the graph"):
