@@ -19,6 +19,21 @@ struct StoredTensor {
   std::vector<std::byte> bytes;
 };
 
+/// One matrix of a module of experts, in host memory, for `sparse::linear` with `sparse::Groups`.
+struct StoredExperts {
+  int64_t count = 0;
+  int64_t in_features = 0;
+  int64_t out_features = 0;  ///< Of one expert.
+  StoredTensor bitmask = {};
+  StoredTensor values = {};
+  StoredTensor scales = {};  ///< Empty unless the values are FP8.
+  StoredTensor biases = {};  ///< May be empty.
+
+  /// These two point into the tensors.
+  sparse::Weight weight() const;
+  VectorView bias() const;
+};
+
 class Checkpoint {
  public:
   /// A file or a folder. Its files stay open, so a later save there changes nothing here.
@@ -32,6 +47,12 @@ class Checkpoint {
   /// its FP8.
   Layer layer(const std::string& name, const Context& context = {},
               std::optional<DType> dtype = {}) const;
+
+  /// The names of the sparse matrices of experts, sorted.
+  std::vector<std::string> experts() const;
+
+  /// One of those, validated. Experts that train in 2:4 come with their present masks.
+  StoredExperts experts(const std::string& name) const;
 
   /// Any tensor, such as "embedding.weight", in host memory.
   StoredTensor tensor(const std::string& name) const;

@@ -1,4 +1,4 @@
-// From a layer's record and tensors to a `Layer`.
+// From a layer's record and tensors to a `Layer`, or to `StoredExperts`.
 #include "thinly/checkpoint.h"
 
 #include <algorithm>
@@ -37,6 +37,10 @@ std::string words(const Shape& shape) {
 bool has_sparse_weight(const LayerRecord& record) {
   return record.type == "SparseLinear" || record.type == "QuantizedSparseLinear" ||
          (record.type == "SemiSparseLinear" && record.operand == "weights");
+}
+
+bool has_sparse_experts(const LayerRecord& record) {
+  return record.experts > 0 && (record.type != "SemiSparseExperts" || record.operand == "weights");
 }
 
 /// One layer's tensors, by their own short names.
@@ -143,6 +147,7 @@ DType dtype_named(const std::string& name) {
 
 Layer layer_of(const Parts& parts, const LayerRecord& record, const Context& context,
                std::optional<DType> dtype) {
+  require(!has_sparse_experts(record), "it holds experts: read it with experts()");
   require(has_sparse_weight(record), "it is a ", record.type,
           " with a dense weight: read that with tensor()");
   const bool quantised = record.type == "QuantizedSparseLinear";
@@ -162,7 +167,63 @@ Layer layer_of(const Parts& parts, const LayerRecord& record, const Context& con
           dtype.value_or(quantised ? dtype_named(record.dtype) : values.dtype)};
 }
 
+void append(StoredTensor& to, const StoredTensor& more) {
+  to.dtype = more.dtype;
+  to.bytes.insert(to.bytes.end(), more.bytes.begin(), more.bytes.end());
+}
+
+/// As `masked_weight`, for each expert by itself, so that no tile lies in two.
+HostWeight masked_experts(const Parts& parts, const LayerRecord& record) {
+  LayerRecord one = record;
+  one.out_features /= record.experts;
+  Shape sides = {one.out_features, one.in_features};
+  if (record.transposed) std::ranges::reverse(sides);
+  const StoredTensor all = parts.expect(parts.has("unmasked") ? "unmasked" : "weight",
+                                        {record.experts, sides[0], sides[1]});
+  const int64_t bytes = std::ssize(all.bytes) / record.experts;
+  require(bytes > 0, "its experts have no weights");
+  HostWeight w;
+  for (auto start = all.bytes.begin(); start != all.bytes.end(); start += bytes) {
+    const auto matrix = [&](const std::string&) {
+      return StoredTensor{all.dtype, sides, {start, start + bytes}};
+    };
+    const HostWeight next = masked_weight({parts.has, matrix}, one, {});
+    append(w.first, next.first);
+    append(w.values, next.values);
+  }
+  w.first.dtype = "U8";
+  w.first.shape = {record.out_features, ceil_div(record.in_features, 8)};
+  w.values.shape = {record.out_features, sparse::two_four_row_slots(record.in_features)};
+  return w;
+}
+
+StoredExperts experts_of(const Parts& parts, const LayerRecord& record) {
+  require(record.format == "2:4", "experts cannot be ", record.format);
+  const bool quantised = record.type == "QuantizedSparseExperts";
+  HostWeight w = record.type == "SemiSparseExperts" ? masked_experts(parts, record)
+                                                    : fixed_weight(parts, record);
+  require(quantised == (numbers(w.values).dtype == DType::kFloat8), "a ", record.type,
+          " cannot have values of ", w.values.dtype);
+  StoredExperts experts = {record.experts, record.in_features, record.out_features / record.experts,
+                           std::move(w.first), std::move(w.values)};
+  if (quantised) experts.scales = parts.expect("scales", {record.out_features}, "F32");
+  if (parts.has("bias"))
+    experts.biases = parts.expect("bias", {experts.count, experts.out_features});
+  require(experts.bias().dtype != DType::kFloat8, "its bias cannot be FP8");
+  sparse::validate(experts.weight().pattern);
+  return experts;
+}
+
 }  // namespace
+
+sparse::Weight StoredExperts::weight() const {
+  return {sparse::two_four_pattern(count * out_features, in_features, elements<uint8_t>(bitmask)),
+          numbers(values), scales.bytes.empty() ? nullptr : elements<float>(scales)};
+}
+
+VectorView StoredExperts::bias() const {
+  return biases.bytes.empty() ? VectorView{} : numbers(biases);
+}
 
 Checkpoint::Checkpoint(const std::filesystem::path& path)
     : reader_(within(path.string(), [&] { return std::make_shared<const Reader>(path); })) {}
@@ -173,6 +234,30 @@ std::vector<std::string> Checkpoint::layers() const {
     if (has_sparse_weight(record)) names.push_back(name);
   }
   return names;
+}
+
+std::vector<std::string> Checkpoint::experts() const {
+  std::vector<std::string> names;
+  for (const auto& [name, record] : reader_->records) {
+    if (has_sparse_experts(record)) names.push_back(name);
+  }
+  return names;
+}
+
+StoredExperts Checkpoint::experts(const std::string& name) const {
+  // What the dense module has keeps its name there, such as "down_proj_bias".
+  const auto key = [&](const std::string& part) {
+    if (part == "weight") return name;
+    return name + (part == "bias" || part == "unmasked" ? "_" : ".") + part;
+  };
+  const Parts parts = {[&](const std::string& part) { return reader_->has(key(part)); },
+                       [&](const std::string& part) { return reader_->read(key(part)); }};
+  return within(reader_->where + ": the experts '" + name + "'", [&] {
+    const auto found = reader_->records.find(name);
+    require(found != reader_->records.end() && has_sparse_experts(found->second),
+            "no sparse experts have that name: experts() lists them");
+    return experts_of(parts, found->second);
+  });
 }
 
 Layer Checkpoint::layer(const std::string& name, const Context& context,
@@ -190,8 +275,9 @@ Layer Checkpoint::layer(const std::string& name, const Context& context,
 
 StoredTensor Checkpoint::tensor(const std::string& name) const {
   // Beside transformers, a layer's dense weight lies under another name.
-  const std::string moved =
-      name.ends_with(".weight") ? name.substr(0, name.rfind('.')) + ".unmasked" : name;
+  const std::string moved = name.ends_with(".weight")
+                                ? name.substr(0, name.rfind('.')) + ".unmasked"
+                                : name + "_unmasked";
   return within(reader_->where, [&] { return reader_->read(reader_->has(moved) ? moved : name); });
 }
 

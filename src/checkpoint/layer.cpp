@@ -138,7 +138,7 @@ struct Layer::State {
 
 Layer::Layer(const Context& context, const sparse::Weight& weight, const VectorView& bias,
              DType dtype) {
-  const auto& [pattern, values, scales] = weight;
+  const auto& [pattern, values, scales, each_row] = weight;
   const bool quantised = values.dtype == DType::kFloat8;
   validate(pattern);
   require(!pattern.flipped, "a layer takes a pattern that is not flipped");

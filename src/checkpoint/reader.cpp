@@ -76,9 +76,16 @@ LayerRecord record_of(const Json& layer, int64_t version) {
                         ""};
   constexpr std::array kTypes = {"SparseLinear",      "QuantizedSparseLinear",
                                  "SemiSparseLinear",  "SemiSparseActivationLinear",
-                                 "SparseInputLinear", "SparseOutputLinear"};
+                                 "SparseInputLinear", "SparseOutputLinear",
+                                 "SparseExperts",     "QuantizedSparseExperts",
+                                 "SemiSparseExperts"};
   require(std::ranges::count(kTypes, record.type) == 1, "its type '", record.type,
           "' is unknown: upgrade thinly");
+  if (record.type.ends_with("Experts")) {
+    record.experts = count_in(layer.at("experts"), "experts", kMaxExtent);
+    require(record.experts > 0 && record.out_features % record.experts == 0, "its ",
+            record.out_features, " rows are not those of ", record.experts, " experts");
+  }
   if (record.type.starts_with("Semi")) {
     const Json& recipe = layer.at("recipe");
     record.algorithm = recipe.at("algorithm").get<std::string>();

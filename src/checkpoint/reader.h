@@ -35,6 +35,7 @@ struct LayerRecord {
   std::string dtype;      ///< Of a quantised layer.
   std::string algorithm;  ///< This and the next are of a recipe.
   std::string operand;
+  int64_t experts = 0;  ///< How many experts' rows `out_features` counts.
 };
 
 class Checkpoint::Reader {

@@ -26,6 +26,13 @@ Results run_all(std::string_view bytes) {
         results[name] = unit_products(layer, 10);
       });
     }
+    for (const std::string& name : checkpoint.experts()) {
+      rejection([&] {
+        const StoredExperts experts = checkpoint.experts(name);
+        if (experts.count * (experts.in_features + experts.out_features) > 1000) return;
+        results[name] = unit_products(experts);
+      });
+    }
   });
   return results;
 }
@@ -40,7 +47,8 @@ TEST(CheckpointFuzz, DamageIsRefusedOrHarmless) {
   constexpr std::string_view kSyntax = "0123456789-,:[]{}\"\\.e ";
   std::mt19937 random(0);
   std::array<int, 2> outcomes = {};
-  for (const char* name : {"version-1.safetensors", "version-2.safetensors"}) {
+  for (const char* name :
+       {"version-1.safetensors", "version-2.safetensors", "version-2-experts.safetensors"}) {
     const std::string whole = contents(stored(name));
     const size_t layers = run_all(whole).size();
     for (int round = 0; round < 120; ++round) {

@@ -56,6 +56,43 @@ std::string replaced(std::string text, const std::string& from, const std::strin
   return text.replace(text.find(from), from.size(), to);
 }
 
+/// Each keeps about half of its weights, and at most two of four. `salt` is as above.
+void expect_experts(const StoredExperts& experts, int salt, float tolerance) {
+  const int64_t in = experts.in_features;
+  const int64_t out = experts.out_features;
+  const std::vector<float> y = unit_products(experts);
+  const auto* bits = reinterpret_cast<const uint8_t*>(experts.bitmask.bytes.data());
+  int64_t kept = 0;
+  for (int64_t i = 0; i < std::ssize(y); ++i) {
+    // The dense weights are (experts, in, out), as `y` is.
+    const int64_t row = i / (in * out) * out + i % out;
+    const int64_t col = i / out % in;
+    const bool keeps = (bits[row * ceil_div(in, 8) + col / 8] >> col % 8 & 1) != 0;
+    ASSERT_NEAR(y[i], number(row, salt + 1) + (keeps ? number(i, salt) : 0), tolerance) << i;
+    kept += keeps ? 1 : 0;
+  }
+  EXPECT_GT(kept, std::ssize(y) * 45 / 100);
+}
+
+TEST(Checkpoint, ExpertsRunInTheGroupedProduct) {
+  const Checkpoint checkpoint(stored("version-2-experts.safetensors"));
+  EXPECT_TRUE(checkpoint.layers().empty());
+  EXPECT_EQ(checkpoint.experts(),
+            (std::vector<std::string>{"pruned.down_proj", "pruned.gate_up_proj", "semi.down_proj",
+                                      "semi.gate_up_proj"}));
+  expect_experts(checkpoint.experts("pruned.gate_up_proj"), 0, 0);
+  expect_experts(checkpoint.experts("pruned.down_proj"), 2, 0.01F);
+  expect_experts(checkpoint.experts("semi.gate_up_proj"), 4, 0);
+  expect_experts(checkpoint.experts("semi.down_proj"), 6, 0);
+  EXPECT_REJECTED(checkpoint.layer("semi.down_proj"), "read it with experts()");
+  EXPECT_REJECTED(checkpoint.experts("semi"), "experts() lists them");
+
+  const Scratch scratch;
+  const std::string whole = contents(stored("version-2-experts.safetensors"));
+  EXPECT_REJECTED(Checkpoint(scratch.write(replaced(whole, R"(experts\": 3)", R"(experts\": 7)"))),
+                  "not those of 7 experts");
+}
+
 TEST(Checkpoint, AFileThatIsWrongIsRefusedByName) {
   const Scratch scratch;
   const std::string whole = contents(stored("version-1.safetensors"));

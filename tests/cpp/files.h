@@ -51,4 +51,27 @@ inline std::vector<float> unit_products(Layer& layer, int64_t tokens) {
   return y;
 }
 
+/// As `unit_products`, for each expert in turn, in one grouped product.
+inline std::vector<float> unit_products(const StoredExperts& experts) {
+  const int64_t in = experts.in_features;
+  const int64_t tokens = experts.count * in;
+  std::vector<float> x(tokens * in);
+  std::vector<float> y(tokens * experts.out_features);
+  std::vector<int32_t> ends(experts.count);
+  for (int64_t i = 0; i < tokens; ++i) {
+    x[i * in + i % in] = 1;
+    ends[i / in] = static_cast<int32_t>(i + 1);
+  }
+  const sparse::Input input(MatrixView::row_major(x.data(), DType::kFloat32, tokens, in),
+                            {experts.count, ends.data()});
+  const auto output =
+      MutableMatrixView::row_major(y.data(), DType::kFloat32, tokens, experts.out_features);
+  const sparse::Weight w = experts.weight();
+  const sparse::Plan plan =
+      sparse::plan(target_of(Device::kCpu), w.pattern, sparse::Problem::of(input, w, output));
+  sparse::linear({}, plan, input, w, experts.bias(), output,
+                 Buffer(plan.workspace_bytes).workspace());
+  return y;
+}
+
 }  // namespace thinly::test
