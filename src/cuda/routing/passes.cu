@@ -12,7 +12,8 @@ namespace {
 
 using namespace routing;
 
-constexpr int kThreads = 128;
+/// With fewer, a long pass waits for its blocks to start, not for memory.
+constexpr int kThreads = 256;
 
 /// For a call that is `in_vectors`.
 template <class T>
