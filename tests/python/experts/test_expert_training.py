@@ -199,7 +199,10 @@ def check_ranks(folder, dense, rank):
     unrounded = masks_of(module)["down_proj"]
     expected = masks_of(copy.deepcopy(module).bfloat16())["down_proj"]
     fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
-    module(*both).sum().backward()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        module(both[0].requires_grad_(), *both[1:]).sum().backward()
+    assert torch.uint8 not in {tensor.dtype for tensor in saved}, "a packed copy was kept"
     thinly.save(module, folder / "narrow")
     thinly.load(loaded, folder / "narrow")
     assert not torch.equal(unrounded, expected)
