@@ -65,8 +65,8 @@ struct Stored {
   uint8_t* bitmask = nullptr;
 };
 
-/// Chooses each matrix's mask as `tile` does, and writes them as the weight of a grouped product,
-/// in `dtype`. `transposes` is optional, and gets the same for their transposes.
+/// Writes each matrix under `tile`'s mask as the weight of a grouped product, in `dtype`, and its
+/// transpose if `transposes` is given. Zeros make each group up to two, which multiplies faster.
 void tile_stack(const Context& context, const Stack& stack, Algorithm algorithm, DType dtype,
                 const Stored& matrices, const Stored& transposes = {});
 

@@ -1,5 +1,4 @@
 // The grouped product and the routing around it, on exactly the memory that they ask for.
-#include "formats/sparse_layout.h"
 #include "support.h"
 #include "thinly/routing.h"
 
@@ -20,11 +19,13 @@ struct Experts {
   std::vector<uint8_t> bits = std::vector<uint8_t>(kCount * kRows * ceil_div(kCols, 8));
   Pattern pattern = two_four_pattern(kCount * kRows, kCols, bits.data());
   std::vector<float> values = std::vector<float>(pattern.slots);
+  RandomMatrix masked{kCount * kRows, kCols, 0};
 
   Experts() {
     const auto first = MatrixView::row_major(dense.view.data, DType::kFloat32, kRows, kCols);
     two_four::tile_stack({}, {first, kCount, kRows * kCols}, two_four::Algorithm::kMagnitude,
                          DType::kFloat32, {values.data(), bits.data()});
+    expand({}, pattern, {values.data(), DType::kFloat32, pattern.slots}, masked.view, {});
   }
 
   void multiply(const Input& x, const MutableMatrixView& y) const {
@@ -37,8 +38,7 @@ struct Experts {
   double exact(const RandomMatrix& x, int64_t token, int64_t group, int64_t row) const {
     row += group * kRows;
     double sum = bias(0, row);
-    for_each_bit(pattern, row, 0,
-                 [&](int64_t col, int64_t) { sum += x(token, col) * dense(row, col); });
+    for (int64_t col = 0; col < kCols; ++col) sum += x(token, col) * masked(row, col);
     return sum;
   }
 };

@@ -3,9 +3,9 @@
 // moved.
 #include "cpu/kernels/parallel.h"
 #include "cpu/kernels/table.h"
+#include "formats/full_groups.h"
 #include "formats/number.h"
 #include "formats/sparse_layout.h"
-#include "formats/two_four_mask.h"
 
 namespace thinly::cpu::THINLY_ISA {
 namespace {
@@ -19,9 +19,11 @@ template <class Source, class T>
 void store_block(const MatrixView& matrix, int64_t index, int64_t top, int64_t left, BlockMask mask,
                  const Stored& to) {
   const int64_t slots = sparse::two_four_row_slots(matrix.cols);
-  for (int64_t row = top; row < smaller(top + kBlock, matrix.rows); ++row, mask >>= kBlock) {
+  BlockMask bits = covered(mask) & inside(kBlock, matrix.cols - left);
+  for (int64_t row = top; row < smaller(top + kBlock, matrix.rows);
+       ++row, mask >>= kBlock, bits >>= kBlock) {
     const int64_t stacked = index * matrix.rows + row;
-    to.bitmask[stacked * ceil_div(matrix.cols, 8) + left / 8] = static_cast<uint8_t>(mask);
+    to.bitmask[stacked * ceil_div(matrix.cols, 8) + left / 8] = static_cast<uint8_t>(bits);
     T* values = static_cast<T*>(to.values) + stacked * slots + left / 2;
     for (int slot = 0; slot < smaller(slots - left / 2, 4); ++slot) {
       const int group = slot / 2 * 4;

@@ -7,6 +7,7 @@
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
 #include "cuda/two_four/register_block.cuh"
+#include "formats/full_groups.h"
 #include "formats/tile_rule.h"
 
 namespace thinly::cuda::two_four {
@@ -37,11 +38,11 @@ struct Staged {
   BlockMask masks[kHigh][kWide + 1];
 
   __device__ __forceinline__ void put(int down, int across, const RegisterBlock<T>& block,
-                                      BlockMask mask) {
+                                      BlockMask mask, BlockMask present) {
     const BlockMask positions = metadata_of(mask);
 #pragma unroll
     for (int r = 0; r < kBlock; ++r) values[down][r * kWide + across] = block.kept(r, positions);
-    masks[down][across] = mask;
+    masks[down][across] = covered(mask) & present;
   }
 
   /// At (top, left) of matrix `index`, which is `rows` x `cols`.
@@ -121,8 +122,8 @@ __global__ __launch_bounds__(
   const BlockMask mask = choose_mask(source, present, call.algorithm);
   const RegisterBlock<T> block = source.template converted<T>().masked(mask);
   const bool both = call.transposes.values != nullptr;
-  staged.put(down, across, block, mask);
-  if (both) staged_t.put(across, down, block.transposed(), transposed(mask));
+  staged.put(down, across, block, mask, present);
+  if (both) staged_t.put(across, down, block.transposed(), transposed(mask), transposed(present));
   __syncthreads();
 
   staged.write(call.matrices, index, rows, cols, top, left);
