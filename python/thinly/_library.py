@@ -46,6 +46,7 @@ _REGISTRATIONS = torch.library.Library("thinly", "IMPL")
 
 def bare_operator(name: str) -> Callable[..., Any]:
     """An operator at the least cost to the host. Pass its errors through `restored`."""
+    skip_autograd(name)
     return getattr(torch.ops.thinly, name).default._op
 
 

@@ -9,8 +9,6 @@ from rich.text import Text
 
 from thinly._printing import printable
 
-TUNED_TO_EXPAND = "tuning found a dense product faster"
-
 
 @dataclass(frozen=True)
 class LayerReport:

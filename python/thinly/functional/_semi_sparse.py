@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from thinly import _tile_mask
 from thinly import _two_four as native
-from thinly._library import bare_operator, skip_autograd
+from thinly._library import bare_operator
 from thinly._modes import is_plain_eager
 from thinly._two_four import OPERANDS, ROWS
 from thinly.functional._operation import Operation
@@ -40,8 +40,6 @@ _WORTH_FREEING = 2**18
 
 _forward = bare_operator("semi_sparse_forward")
 _backward = bare_operator("semi_sparse_backward")
-skip_autograd("semi_sparse_forward")
-skip_autograd("semi_sparse_backward")
 
 
 def straight_through(weight: Tensor, tile_mask: Tensor) -> Tensor:

@@ -15,15 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
-from thinly._library import bare_operator, skip_autograd
+from thinly._library import bare_operator
 from thinly._modes import is_plain_eager, needs_torch_operations
 from thinly.functional._operation import Operation
 from thinly.weights import Pattern, Users, derived, pattern_of, widened
 
 _NAMES = "sparse_forward", "sparse_backward", "sparse_convert", "sparse_plans"
 _forward, _backward, _convert, _plans = map(bare_operator, _NAMES)
-for _name in _NAMES:
-    skip_autograd(_name)
 
 Gradients = tuple[Tensor | None, ...]
 

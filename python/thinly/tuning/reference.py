@@ -4,11 +4,6 @@ import torch
 from torch import Tensor
 
 
-def spread_over(tokens: int) -> slice:
-    """Some tokens from every part of a batch."""
-    return slice(None, None, tokens // 32 | 1)
-
-
 def check(way: str, problem: str, actual: Tensor, exact: Tensor, size: Tensor) -> None:
     """Element by element, where `size` bounds the sum of the terms' magnitudes."""
     number = torch.finfo(actual.dtype)
