@@ -5,6 +5,7 @@ import math
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import thinly
 from patterns import packed, spread
@@ -44,7 +45,7 @@ def step(model, x, grad, call=None, autocast=None):
     return {**found, "x": as_matrix(found["x"]), "y": as_matrix(y)}
 
 
-def check(layer, x, grad, mask=None, call=None, autocast=None, expands=False, seed=None):
+def check(layer, x, grad, mask=None, call=None, autocast=None, expands=False, seed=None, after=0):
     """Checks one step, and returns its results.
 
     Args:
@@ -53,7 +54,10 @@ def check(layer, x, grad, mask=None, call=None, autocast=None, expands=False, se
         call: Stands for the layer, for example its compiled form.
         expands: Allows for the dense product where the layer's plan does not show it.
         seed: Makes MVUE draw from it. Without one, `grad` must leave MVUE nothing to drop.
+        after: How many tokens of zeros come before x, in place of a `call`.
     """
+    if after:
+        call = partial(_after_zeros, layer, after)
     if seed is not None:
         torch.manual_seed(seed)
     found = step(layer, x, grad, call, autocast)
@@ -67,12 +71,16 @@ def check(layer, x, grad, mask=None, call=None, autocast=None, expands=False, se
     elif hasattr(layer, "recipe"):
         bounds = _of_two_four_weights(layer, x, grad, expands, seed)
     else:
-        bounds = _of_mlp(layer, x, grad)
+        bounds = _of_mlp(layer, x, grad, after)
     if "bias" in found and "bias" not in bounds:
         bounds["bias"] = sums_bounds(layer.bias.dtype, grad)
     for name, actual in found.items():
         assert_within({name: actual}, bounds[name])
     return found
+
+
+def _after_zeros(layer, count, x):
+    return layer(F.pad(x, (0, 0, count, 0)))[count:]
 
 
 def check_layer(layer, weight, mask, x, call=None):
@@ -197,7 +205,7 @@ def _hidden_mask(mlp, x, dtype, features):
     return native.unpack(ones.fill_(1), metadata, len(x), features) != 0
 
 
-def _of_mlp(mlp, x, grad):
+def _of_mlp(mlp, x, grad, after):
     """Its hidden values are rounded too, so each result is held to a share of its largest element.
 
     The tight bounds on fused kernels are those of `check_epilogue`.
@@ -211,7 +219,9 @@ def _of_mlp(mlp, x, grad):
             weight = layer.weight.data.t() if is_conv1d(layer) else layer.weight.data
             weight *= tile_mask(weight, layer.recipe.algorithm)
         elif layer._prunes_input():
-            mask = _hidden_mask(mlp, x, grad.dtype, layer.in_features)
+            # The number of tokens decides the kernel, and with it the rounding.
+            whole = F.pad(x, (0, 0, after, 0))
+            mask = _hidden_mask(mlp, whole, grad.dtype, layer.in_features)[after:]
             layer.register_forward_pre_hook(lambda _, hidden, mask=mask: hidden[0] * mask)
     thinly.densify(twin, masked=False)
     number = torch.finfo(grad.dtype)

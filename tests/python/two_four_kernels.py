@@ -33,10 +33,10 @@ AWKWARD = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, -1e-7, torch.inf, -torch.inf, torch.
 EITHER = False, True
 
 
-def _settings(fp8, needed, activation="gelu"):
+def _settings(fp8, needed, activation="gelu", mvue=False):
     """2:4 weights, of which only the masks are saved."""
     function = native.ACTIVATIONS[activation]
-    return native.OPERANDS["weights"], 0, function, False, fp8, False, False, needed
+    return native.OPERANDS["weights"], 0, function, mvue, fp8, False, False, needed
 
 
 def _forward(x, layers, fp8, activation="gelu"):
@@ -48,7 +48,9 @@ def _forward(x, layers, fp8, activation="gelu"):
 def _backward(grad, x, weights, needed, fp8=False, activation="gelu", pre=None, up=None):
     masks = [native.choose(weight, 0).flatten() for weight in weights]
     weights, masks = ([*each, None, None][:3] for each in (weights, masks))
-    saved, settings = (*masks, None, pre, up, None), _settings(fp8, needed, activation)
+    # With no seed MVUE samples nothing, but keeps a small layer on the 2:4 kernel.
+    settings = _settings(fp8, needed, activation, mvue=needed == 1)
+    saved = *masks, None, pre, up, None
     return torch.ops.thinly.semi_sparse_backward(grad, x, *weights, *saved, None, False, *settings)
 
 

@@ -113,7 +113,7 @@ def check_after_many_tokens(kind, device, shape, hidden=40):
     layer = subject.layer
     if on_tokens:
         layer = type(layer)(layer.weight, layer.bias, F.pad(subject.mask, (0, 0, start, 0)))
-    subject.check(x, grad, call=lambda x: layer(F.pad(x, (0, 0, start, 0)))[start:], expands=True)
+    subject.check(x, grad, model=[layer], expands=True, after=start)
 
 
 @every_kind
