@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +47,14 @@ class Passes:
 
     def run(self, model: nn.Module, call: int = 0) -> list[Tensor]:
         """The output, and then the gradients of the input and of every parameter."""
+        return self._run(model, list(model.parameters()), call)
+
+    def _run(self, model: nn.Module, parameters: list[nn.Parameter], call: int) -> list[Tensor]:
         x = self.inputs[call].detach().requires_grad_()
         enabled = self.autocast is not None
         with torch.autocast(x.device.type, self.autocast, enabled, cache_enabled=False):
             y = model(x)
-        return [y.detach(), *torch.autograd.grad(y, [x, *model.parameters()], self.grad)]
+        return [y.detach(), *torch.autograd.grad(y, [x, *parameters], self.grad)]
 
     def sparse_copy(
         self, dense: nn.Module, recipe: Recipe | None = None, fuse: bool = False
@@ -72,5 +76,6 @@ class Passes:
     def measure(
         self, timer: Timer, models: dict[str, nn.Module], graph: bool = True
     ) -> dict[str, float]:
-        variants = {name: lambda i, m=model: self.run(m, i) for name, model in models.items()}
+        # Each side's parameters are listed once, as an optimizer lists them.
+        variants = {name: partial(self._run, m, list(m.parameters())) for name, m in models.items()}
         return timer.measure(variants, calls=len(self.inputs), graph=graph)
