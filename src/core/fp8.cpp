@@ -3,6 +3,7 @@
 
 #include "core/check.h"
 #include "core/kernels.h"
+#include "core/own_maxima.h"
 #include "formats/fp8_layout.h"
 
 namespace thinly::fp8 {
@@ -20,6 +21,12 @@ void check_source(const Context& context, DType dtype) {
 
 void check_maxima(const float* maxima) {
   require(maxima != nullptr && is_aligned(maxima, 16), "the maxima must be aligned to 16 bytes");
+}
+
+void check_maxima(const Context& context, const MatrixView& matrix, const float* maxima) {
+  if (maxima != nullptr || !finds_own_maxima(target_of(context.device), matrix)) {
+    check_maxima(maxima);
+  }
 }
 
 }  // namespace
@@ -59,7 +66,7 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
   } else {
     require(!outputs.transpose.each_row && !outputs.sampled_t.each_row,
             "a transpose takes one scale");
-    check_maxima(maxima);
+    check_maxima(context, matrix, maxima);
   }
   if (outputs.plain.data != nullptr) {
     check_fp8_matrix("the FP8 matrix", outputs.plain, matrix.rows, matrix.cols);
@@ -93,7 +100,7 @@ void tile(const Context& context, const MatrixView& matrix, two_four::Algorithm 
           Workspace workspace) {
   check_source(context, matrix.dtype);
   check_matrix(context, "the matrix", matrix);
-  check_maxima(maxima);
+  check_maxima(context, matrix, maxima);
   require(algorithm >= two_four::Algorithm::kMagnitude && algorithm <= two_four::Algorithm::kCausal,
           "the algorithm must be one for tiles, not ", static_cast<int>(algorithm));
   require(!outputs.packed.each_row && !outputs.packed_t.each_row, "tiles take one scale");

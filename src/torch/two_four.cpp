@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/own_maxima.h"
 #include "formats/fp8_layout.h"
 #include "torch/dense.h"
 #include "torch/tuned.h"
@@ -117,6 +118,7 @@ const float* Products::find_maxima(const two_four::Packed& packed) {
 }
 
 const float* Products::find_maxima(const Matrix& x) {
+  if (fp8::finds_own_maxima(target(), x.view)) return nullptr;
   const MatrixView view = x.view.col_stride == 1 ? x.view : x.view.t();
   const bool has_no_gaps = view.col_stride == 1 && view.row_stride == view.cols;
   const Tensor all = has_no_gaps && is_aligned(view.data, 16) ? x.owner : aligned(x.owner);

@@ -120,6 +120,7 @@ class Products : public Call {
   }
   Workspace scratch(int64_t bytes);
   const float* find_maxima(const two_four::Packed& packed);
+  /// Null where the pass that rounds x finds them itself.
   const float* find_maxima(const Matrix& x);
 
   DType dtype_;

@@ -2,7 +2,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
-#include "cuda/two_four/maxima.cuh"
+#include "cuda/two_four/read_maxima.cuh"
 
 namespace thinly::cuda::two_four {
 namespace {
@@ -14,11 +14,6 @@ struct Arguments {
   VectorView elements;
   float* maxima;
 };
-
-template <class T>
-__device__ __forceinline__ uint32_t larger(uint32_t running, uint32_t word) {
-  return sizeof(T) == 2 ? larger_pairs(running, word) : max(running, word & 0x7FFFFFFFU);
-}
 
 template <class T>
 __global__ __launch_bounds__(kThreads, 2) void maxima_kernel(const Arguments args) {
@@ -40,20 +35,13 @@ __global__ __launch_bounds__(kThreads, 2) void maxima_kernel(const Arguments arg
       if (at >= i * kStride) loaded[i] = vectors[at - i * kStride];
     }
 #pragma unroll
-    for (const uint4& four : loaded) {
-      running = larger<T>(larger<T>(running, four.x), four.y);
-      running = larger<T>(larger<T>(running, four.z), four.w);
-    }
+    for (const uint4& four : loaded) running = larger<T>(running, four);
   }
   if (const int64_t tail = kVectorElements * count + threadIdx.x; tail < args.elements.size) {
-    running = larger<T>(running, static_cast<const BitsOf<T>*>(args.elements.data)[tail]);
+    running = larger<T>(running, {static_cast<const BitsOf<T>*>(args.elements.data)[tail]});
   }
 
-  if constexpr (sizeof(T) == 2) {
-    of_warps[threadIdx.x / 32] = warp_maximum<T>(running);
-  } else {
-    of_warps[threadIdx.x / 32] = __reduce_max_sync(~0U, running);
-  }
+  of_warps[threadIdx.x / 32] = of_warp<T>(running);
   __syncthreads();
   const uint32_t bits = __reduce_max_sync(~0U, of_warps[threadIdx.x % 32]);
   if (threadIdx.x == 0) args.maxima[blockIdx.x] = bit_cast<float>(bits);

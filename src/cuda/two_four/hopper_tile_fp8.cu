@@ -4,7 +4,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
-#include "cuda/two_four/maxima.cuh"
+#include "cuda/two_four/read_maxima.cuh"
 #include "cuda/two_four/register_block.cuh"
 #include "cuda/two_four/staged_record.cuh"
 #include "cuda/two_four/tile_mask.cuh"
@@ -73,14 +73,10 @@ __global__ __launch_bounds__(kThreads, 2) void tile_kernel(const __grid_constant
   ptx::wait_for_previous_kernel();
 
   // Round, and choose the mask from what was not rounded.
-  const Scaling scaling = Scaling::of(call.maxima);
+  const Scaling scaling = Scaling::of(given_or_own<T, kThreads>(call.maxima, call.matrix));
   const auto source = load<T>(call.matrix, args.source, row, col, present);
   uint32_t rounded[kBlock][2];
-#pragma unroll
-  for (int i = 0; i < 2 * kBlock; ++i) {
-    const auto element = [&](int e) { return widen(source(i / 2, i % 2 * 4 + e)); };
-    rounded[i / 2][i % 2] = scaling.round(element(0), element(1), element(2), element(3));
-  }
+  round_block(source, scaling, rounded);
   const BlockMask mask = settle_mask(call, source, present, word);
 
   // Pack. Masking first makes the spare slots zero: a product spreads four bits over four bytes.

@@ -4,7 +4,8 @@
 // A block covers 128 tokens by 128 features, and a thread 8 by 8 of those in registers. A warp is 4
 // threads down by 8 across, so that the FP8 forms go straight out in whole sectors either way. The
 // sample and the sums pass through shared memory, behind one barrier. A matrix that comes packed
-// gives those two, and its FP8 form stays packed.
+// gives those two, and its FP8 form stays packed. With few tokens, one more row of blocks takes the
+// whole sums, which spares the host the launch that adds up their parts.
 #pragma once
 
 #include "cuda/backend.h"
@@ -12,7 +13,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
-#include "cuda/two_four/maxima.cuh"
+#include "cuda/two_four/read_maxima.cuh"
 #include "cuda/two_four/register_block.cuh"
 #include "cuda/two_four/staged_record.cuh"
 #include "formats/mvue_rule.h"
@@ -21,10 +22,11 @@ namespace thinly::cuda::two_four {
 
 inline constexpr int kPrepareSide = PartialSums::kTokens;
 inline constexpr int kPrepareThreads = 256;
+inline constexpr int kMostSummedAtOnce = 4 * kPrepareSide;
 
 struct PrepareArguments {
   MatrixView matrix;
-  const float* maxima;   ///< For FP8.
+  const float* maxima;   ///< For FP8. Null with a small matrix.
   fp8::Outputs outputs;  ///< Outside FP8, `sampled_t` holds the matrix's own type and no scale.
   Storage storage = Storage::kOther;
   float* partial_sums = nullptr;
@@ -48,10 +50,10 @@ __device__ __forceinline__ void write_fp8(const uint32_t (&rounded)[kBlock][2],
     scaling.publish(to.scale);
     const int64_t stride = fp8::row_bytes(to.cols);
     const int rows = static_cast<int>(to.rows) - row;
-    auto* first = static_cast<uint8_t*>(to.data) + row * stride + col;
+    auto* line = static_cast<uint8_t*>(to.data) + row * stride + col;
 #pragma unroll
-    for (int r = 0; r < kBlock; ++r) {
-      if (r < rows) *reinterpret_cast<uint2*>(first + r * stride) = {word(r, 0), word(r, 1)};
+    for (int r = 0; r < kBlock; ++r, line += stride) {
+      if (r < rows) *reinterpret_cast<uint2*>(line) = {word(r, 0), word(r, 1)};
     }
   };
   write(outputs.plain, token, feature, [&](int r, int half) { return rounded[r][half]; });
@@ -111,10 +113,35 @@ __device__ __forceinline__ void stage_rounded(const PackedBlock<T>& block, const
   }
 }
 
+/// A thread adds up every second token of one column.
+template <class T>
+__device__ __forceinline__ void sum_at_once(const PrepareArguments& args, int first_col,
+                                            float (&of_odd)[kPrepareSide]) {
+  constexpr int kInFlight = 32;
+  const int place = threadIdx.x % kPrepareSide;
+  const int odd = threadIdx.x / kPrepareSide;
+  const int col = first_col + place;
+  const int rows = col < args.matrix.cols ? static_cast<int>(args.matrix.rows) : 0;
+  float total = 0;
+#pragma unroll 1
+  for (int row = odd; row < rows; row += 2 * kInFlight) {
+    const T* from = &at<T>(args.matrix, row, col);
+    float part = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, from += 2 * args.matrix.row_stride) {
+      part += widen(row + 2 * i < rows ? *from : T{});
+    }
+    total += part;
+  }
+  if (odd) of_odd[place] = total;
+  __syncthreads();
+  if (!odd && col < args.matrix.cols) write(args.outputs.sums, col, total + of_odd[place]);
+}
+
 template <class T, bool kFp8, bool kSamples, bool kPacked>
 __global__ __launch_bounds__(
     kPrepareThreads,
-    sizeof(T) == 2 ? 3 - (kSamples && !(kFp8 && kPacked))
+    sizeof(T) == 2 ? 3 - !kFp8
                    : 1 + kFp8) void prepare_kernel(const __grid_constant__ PrepareArguments args) {
   using Record = StagedRecord<std::conditional_t<kFp8, fp8::E4m3, T>>;
   constexpr int kSlabs = kPrepareSide / kRecordSide;
@@ -136,6 +163,9 @@ __global__ __launch_bounds__(
   const BlockMask present =
       inside(static_cast<int>(matrix.rows) - token, static_cast<int>(matrix.cols) - feature);
   ptx::wait_for_previous_kernel();
+  if (!kPacked && block_row * kPrepareSide >= matrix.rows) {
+    return sum_at_once<T>(args, block_col * kPrepareSide, sums[0]);
+  }
 
   RegisterBlock<T> block;
   Scaling scaling = {};
@@ -150,35 +180,30 @@ __global__ __launch_bounds__(
     }
     block = packed.unpacked();
   } else {
+    const float* maxima = kFp8 ? given_or_own<T, kPrepareThreads>(args.maxima, matrix) : nullptr;
     block = load<T>(matrix, args.storage, token, feature, present);
-    if constexpr (kFp8) scaling = Scaling::of(args.maxima);
+    if constexpr (kFp8) scaling = Scaling::of(maxima);
   }
 
-  // Summing and rounding share one loop, so that no widened element has to be kept.
-  constexpr bool kRounds = kFp8 && !kPacked;
-  [[maybe_unused]] uint32_t rounded[kBlock][2];
-  if (kRounds || args.partial_sums != nullptr) {
-    float totals[kBlock] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * kBlock; ++i) {
-      float four[4];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        four[e] = widen(block(i / 2, i % 2 * 4 + e));
-        totals[i % 2 * 4 + e] += four[e];
-      }
-      if constexpr (kRounds)
-        rounded[i / 2][i % 2] = scaling.round(four[0], four[1], four[2], four[3]);
-    }
+  if (args.partial_sums != nullptr) {
 #pragma unroll
     for (int c = 0; c < kBlock; ++c) {
-      const float sum = ptx::sum_every_eighth_lane(totals[c]);
-      if (threadIdx.x % 32 < 8) sums[warp / 2][left + c] = sum;
+      float total = 0;
+#pragma unroll
+      for (int r = 0; r < kBlock; ++r) total += widen(block(r, c));
+      total = ptx::sum_every_eighth_lane(total);
+      if (threadIdx.x % 32 < 8) sums[warp / 2][left + c] = total;
     }
   }
+  block.forget_widened();
 
   if constexpr (kFp8) {
-    if constexpr (kRounds) write_fp8(rounded, scaling, args.outputs, token, feature);
+    if constexpr (!kPacked) {
+      uint32_t rounded[kBlock][2];
+      round_block(block, scaling, rounded);
+      write_fp8(rounded, scaling, args.outputs, token, feature);
+      block.forget_widened();
+    }
     scaling = scaling.with_headroom(fp8::kSampleHeadroom);
     if constexpr (kSamples) scaling.publish(args.outputs.sampled_t.scale);
   }
@@ -222,13 +247,15 @@ void prepare(const Context& context, PrepareArguments arguments, Workspace works
   const MatrixView& matrix = arguments.matrix;
   const PartialSums partial = {target_of(context.device).backend, matrix.rows, matrix.cols};
   arguments.storage = storage_of(matrix);
-  if (arguments.outputs.sums.data != nullptr) {
-    arguments.partial_sums = reinterpret_cast<float*>(workspace.data());
+  const bool sums = arguments.outputs.sums.data != nullptr;
+  const bool at_once = sums && !kPacked && matrix.rows <= kMostSummedAtOnce;
+  if (sums && !at_once) arguments.partial_sums = reinterpret_cast<float*>(workspace.data());
+  const int64_t blocks = (partial.rows() + at_once) * ceil_div(matrix.cols, kPrepareSide);
+  if (blocks > 0) {
+    launch<prepare_kernel<T, kFp8, kSamples, kPacked>>(context, {blocks, kPrepareThreads},
+                                                       arguments);
   }
-  const LaunchShape shape = {partial.rows() * ceil_div(matrix.cols, kPrepareSide), kPrepareThreads};
-  if (shape.blocks > 0)
-    launch<prepare_kernel<T, kFp8, kSamples, kPacked>>(context, shape, arguments);
-  finish_sums(context, partial, arguments.outputs.sums, workspace);
+  if (!at_once) finish_sums(context, partial, arguments.outputs.sums, workspace);
 }
 
 }  // namespace thinly::cuda::two_four

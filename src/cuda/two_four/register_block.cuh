@@ -155,6 +155,11 @@ struct RegisterBlock {
     }
   }
 
+  /// Makes the compiler widen each element again, where keeping it would cost a register.
+  __device__ __forceinline__ void forget_widened() {
+    for_each_word([&](int r, int w) { words[r][w] = ptx::settled(words[r][w]); });
+  }
+
   __device__ __forceinline__ void drop_four_columns() {
     constexpr int kWords = kRowWords / 2;
     for_each_word([&](int r, int w) {
@@ -233,6 +238,17 @@ struct PackedBlock {
     return block;
   }
 };
+
+/// The block in FP8, four elements to a word.
+template <class T, class Scaling>
+__device__ __forceinline__ void round_block(const RegisterBlock<T>& block, const Scaling& scaling,
+                                            uint32_t (&rounded)[kBlock][2]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kBlock; ++i) {
+    const auto element = [&](int e) { return widen(block(i / 2, i % 2 * 4 + e)); };
+    rounded[i / 2][i % 2] = scaling.round(element(0), element(1), element(2), element(3));
+  }
+}
 
 /// Four rows of one column of a block of bytes. Two rounds of shuffles transpose 4x4 bytes, and
 /// neighbouring columns share the first.
