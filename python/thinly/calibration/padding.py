@@ -1,7 +1,6 @@
 """Leaving padding out of a layer's inputs."""
 
 import contextlib
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinly._trial import Arguments
+from thinly.calibration.key_padding import KeyPadding, parameters_of
 
 _MASKS = _SOURCE, _TARGET = "attention_mask", "decoder_attention_mask"
 
@@ -28,6 +28,7 @@ class Padding:
         # The inputs of the modules around the layers that are running, the outermost first.
         self._inputs: list[Any] = []
         self._decoding: set[nn.Module] = set()
+        self._keys = KeyPadding(model, scope)
 
         hosts: list[Any] = list(_hosts(model))
         for host in hosts:
@@ -46,6 +47,7 @@ class Padding:
     def following(self, sample: Arguments) -> Iterator[None]:
         """Surrounds a call of the model on this sample. Its masks hold until the next."""
         self._masks.clear()
+        self._keys.start_sample()
         self._note(self._model, *sample)
         try:
             yield
@@ -62,7 +64,9 @@ class Padding:
         """Which of its rows are no padding, or None if all."""
         # A decoder's cross-attention reads the encoder's tokens.
         source = layer not in self._decoding or x is self._encoded
-        mask, real = self._masks.get(_SOURCE if source else _TARGET), None
+        mask, real = self._keys.real_tokens(layer, x), None
+        if mask is None:
+            mask = self._masks.get(_SOURCE if source else _TARGET)
         if mask is not None:
             given = [each for each in self._inputs if _has_features(each)]
             for outer, inner in zip([x, *given], [*given, x], strict=True):
@@ -70,7 +74,7 @@ class Padding:
         return real
 
     def _note(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        names = _parameters_of(module)
+        names = parameters_of(module)
         for name, mask in _masks_in([args, dict(zip(names, args, strict=False)) | kwargs]):
             if mask.all():
                 self._masks.pop(name, None)
@@ -87,15 +91,9 @@ class Padding:
         self._inputs.pop()
 
 
-def _parameters_of(module: nn.Module) -> list[str]:
-    if isinstance(module, torch.jit.ScriptModule):
-        return []
-    return list(inspect.signature(module.forward).parameters)
-
-
 def _hosts(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that take a mask. Those inside them get forms that derive from it."""
-    if _SOURCE in _parameters_of(module):
+    if _SOURCE in parameters_of(module):
         yield module
     else:
         for child in module.children():
