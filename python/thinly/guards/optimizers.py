@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from thinly.guards.other_tools import parameter_behind
+
 Carry = Callable[[Tensor], Tensor]
 
 # The fused optimizers go through these without checking their size.
@@ -134,6 +136,7 @@ def _check(optimizer: Optimizer) -> None:
     record, stamp = _records.get(optimizer), (_changes, len(optimizer.param_groups))
     if record is not None and record.stamp == stamp and record.state is optimizer.state:
         return
+    _take_parameters(optimizer)
     who = type(optimizer).__name__
     for values, name, state, version, why in record.stale if record else ():
         if _arrays(optimizer, values).get(name) is state and state._version == version:
@@ -162,6 +165,16 @@ def _check(optimizer: Optimizer) -> None:
             if parameter in layers:
                 _check_packed(optimizer, group, parameter, layers[parameter])
     _records[optimizer] = _Record(stamp, optimizer.state)
+
+
+def _take_parameters(optimizer: Optimizer) -> None:
+    """It may have been built in a method where a layer's `weight` stood for the Parameter."""
+    for group in optimizer.param_groups:
+        for place, held in enumerate(group["params"]):
+            if (parameter := parameter_behind(held)) is not None:
+                group["params"][place] = parameter
+                if held in optimizer.state:
+                    optimizer.state[parameter] = optimizer.state.pop(held)
 
 
 def _check_packed(optimizer: Optimizer, group: dict[str, Any], values: Tensor, layer: Any) -> None:

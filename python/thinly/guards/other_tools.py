@@ -18,6 +18,7 @@ _PACKINGS = (1, 2, 4, 8, 16)
 def install() -> None:
     modules.register_module_module_registration_hook(_on_module)
     modules.register_module_parameter_registration_hook(_on_parameter)
+    modules.register_module_parameter_registration_hook(lambda *given: parameter_behind(given[2]))
 
 
 def _is_ours(module: object) -> bool:
@@ -85,6 +86,11 @@ def _takes_over(new: nn.Module, old: Any) -> bool:
 
 def _may_hold_a_matrix(tensor: Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and (tensor.dim() > 1 or not tensor.is_floating_point())
+
+
+def parameter_behind(tensor: Any) -> Any:
+    """The Parameter for which a layer has shown this masked weight, or else None."""
+    return tensor._parameter_behind() if hasattr(type(tensor), "_parameter_behind") else None
 
 
 def _on_parameter(module: Any, name: str, new: Tensor | None) -> None:

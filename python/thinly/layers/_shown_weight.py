@@ -2,14 +2,15 @@
 
 nn.MultiheadAttention does that, and any model may, on any branch. So each read is observed as it
 happens, which costs the layer's own calls nothing. A read from inside a forward gets the masked
-weight. Everyone else, such as an optimizer, a hook or a loader, gets what is stored.
+weight. So does a matrix product in any other method of a module that is called with data, such as
+`encode(x)`. Everyone else, such as an optimizer, a hook or a loader, gets what is stored.
 """
 
 import inspect
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -40,6 +41,12 @@ _OF_THE_PARAMETER = {
 }
 _VIEWS = {"data", "detach", "T", "t", "transpose", "view", "__getitem__", "narrow", "diagonal"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_PRODUCTS = {
+    *("linear", "matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "einsum", "tensordot"),
+    *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "inner", "linalg_multi_dot"),
+}
+# What may lie between a weight and its product, beside a view.
+_RECASTS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "mT", "reshape"}
 
 
 def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
@@ -50,7 +57,8 @@ def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
     if is_dynamo_compiling():
         # The compiler drops it if only its dtype or shape is read.
         return _masked(layer, stored)
-    reader = reading_forward(sys._getframe(1))
+    forward = reading_forward(sys._getframe(1))
+    reader = forward or _reading_method(sys._getframe(1))
     if reader is None or is_sharded(stored):
         return None
     name = getattr(reader, "co_qualname", reader.co_name).rpartition("<locals>.")[2]
@@ -63,7 +71,8 @@ def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
     if reader is _ATTENTION or is_compiling() or needs_torch_operations(stored):
         return expand()
     is_dense = isinstance(layer, ShowsMaskedWeight)
-    return _LazyWeight.of(_StandIn.apply(stored, layer), expand, stored if is_dense else None)
+    like, target = _StandIn.apply(stored, layer), stored if is_dense else None
+    return _LazyWeight.of(like, expand, target, only_products=is_dense and forward is None)
 
 
 class ShowsMaskedWeight(nn.Module):
@@ -160,6 +169,38 @@ def reading_forward(frame: FrameType | None) -> CodeType | None:
     return None
 
 
+def _reading_method(frame: FrameType | None) -> CodeType | None:
+    """The method of a module that was given tensors, if it reads outside any module's call."""
+    while frame is not None and frame.f_code.co_name == "weight":
+        frame = frame.f_back
+    if frame is None or _package(frame).startswith("torch."):
+        return None
+    found = None
+    while frame is not None:
+        if _package(frame) == _MODULE or _package(frame).startswith("thinly."):
+            return None
+        if found is None and _is_method_on_data(frame):
+            found = frame.f_code
+        frame = frame.f_back
+    return found
+
+
+def _is_method_on_data(frame: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_varnames[:1] != ("self",) or code.co_name in ("__init__", "__setstate__"):
+        return False
+    names, rest, keywords, values = inspect.getargvalues(frame)
+    if not isinstance(values.get("self"), nn.Module) or "state_dict" in names:
+        return False
+    return any(_holds_tensors(values.get(name)) for name in (*names, rest, keywords) if name)
+
+
+def _holds_tensors(argument: object) -> bool:
+    if isinstance(argument, Mapping):
+        argument = list(argument.values())
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(argument))
+
+
 def _masked(layer: Any, stored: Tensor) -> Tensor:
     """Laid out as the dense layer's weight is."""
     weight = layer._masked_weight(stored)
@@ -196,12 +237,20 @@ class _LazyWeight(Tensor):
     _stored: Tensor | None
     # The values whose address has been given out.
     _held: Tensor | None = None
+    # Outside a forward, anything but a product may be bookkeeping, and gets what is stored.
+    _only_products = False
 
     @staticmethod
-    def of(like: Tensor, expand: Callable[[], Tensor], stored: Tensor | None) -> "_LazyWeight":
+    def of(
+        like: Tensor, expand: Callable[[], Tensor], stored: Tensor | None, only_products: bool
+    ) -> "_LazyWeight":
         lazy = like.as_subclass(_LazyWeight)
-        lazy._expand, lazy._stored = expand, stored
+        lazy._expand, lazy._stored, lazy._only_products = expand, stored, only_products
         return lazy
+
+    def _parameter_behind(self) -> Tensor | None:
+        """The guards give it to an optimizer or a module that has been handed this tensor."""
+        return self._stored if isinstance(self._stored, nn.Parameter) else None
 
     def _values(self) -> Tensor:
         return self._expand() if self._held is None else self._held
@@ -225,9 +274,9 @@ class _LazyWeight(Tensor):
         ):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if is_own and name in _VIEWS:
+        if is_own and (name in _VIEWS or (name in _RECASTS and first._only_products)):
             return first._view(lambda tensor: func(tensor, *args[1:], **kwargs))
-        if is_own and name == "data_ptr":
+        if is_own and name == "data_ptr" and not first._only_products:
             first._held = first._values()
         writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if name in _OF_THE_PARAMETER:
@@ -236,7 +285,10 @@ class _LazyWeight(Tensor):
             targets = tree_leaves((first if writes else None, kwargs.get("out")))
 
         def resolved(lazy: _LazyWeight) -> Tensor:
-            return lazy._target() if any(lazy is each for each in targets) else lazy._values()
+            is_target = any(lazy is each for each in targets)
+            if is_target or (lazy._only_products and name not in _PRODUCTS):
+                return lazy._target()
+            return lazy._values()
 
         args, kwargs = tree_map_only(cls, resolved, (args, kwargs))
         return func(*args, **kwargs)
@@ -245,4 +297,4 @@ class _LazyWeight(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             like = view(self)
         stored = None if self._stored is None else view(self._stored)
-        return _LazyWeight.of(like, lambda: view(self._values()), stored)
+        return _LazyWeight.of(like, lambda: view(self._values()), stored, self._only_products)

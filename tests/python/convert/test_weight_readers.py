@@ -132,6 +132,51 @@ def test_hooks_get_the_parameter_and_writes_reach_it():
         model(torch.randn(5, 12))
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(READS[way] for way in ("attribute", "free function", "sliced", "Function")),
+        lambda self, x: torch.einsum("ti,oi->to", x, self.inner[0].weight.to(x.dtype)),
+        lambda self, x: x @ self.inner[0].weight.mT.contiguous(),
+    ],
+)
+def test_a_product_in_another_method_is_masked_too(convert, method):
+    model, x = reader(None), torch.randn(5, 12)
+    type(model).encode = method
+    twin = masked_twin(model)
+    convert(model)
+    y, expected = model.encode(x), twin.encode(x.double())
+    assert_near(y, expected)
+    y.square().sum().backward()
+    expected.square().sum().backward()
+    assert_same_gradient(model.inner[0], twin.inner[0])
+    assert thinly.report(model).layers[0].kernel == "expand"
+
+
+def test_bookkeeping_in_such_a_method_gets_the_parameter():
+    class Model(nn.Sequential):
+        def fit(self, x):
+            self.start = self[0].weight.detach().clone()
+            self.optimizer = torch.optim.SGD([self[0].weight], 0.5)
+            self.other = nn.Linear(12, 8)
+            self.other.weight = self[0].weight
+            self[0].weight.square().sum().backward()
+            self.optimizer.step()
+            return next(self.parameters())
+
+        def without_data(self):
+            return self[0].weight
+
+    model = Model(nn.Linear(12, 8))
+    weight, start = model[0].weight, model[0].weight.detach().clone()
+    thinly.sparsify(model)
+    assert model.fit(torch.randn(5, 12)) is model.without_data() is model.other.weight is weight
+    assert model.optimizer.param_groups[0]["params"][0] is weight
+    assert torch.equal(model.start, start)
+    assert torch.equal(weight.grad, 2 * start)
+    assert not weight.any()
+
+
 def test_a_weight_that_is_also_kept_in_a_list_is_skipped(convert):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model.weights = [model[0].weight]
