@@ -13,7 +13,12 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from thinly._printing import printable
 from thinly.checkpoint._names import CONFIG
+from thinly.convert import WEIGHTS_ALIAS
 
+_ABOUT_THE_FILES = {
+    *("quantization_config", "compression_config"),
+    *("transformers_weights", "attribute_map", WEIGHTS_ALIAS),
+}
 # The settings for which transformers makes lists before it builds anything.
 _COUNTS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|blocks)|num_labels|depths?")
 _MOST_COUNT = 2**17
@@ -52,8 +57,7 @@ def read_config(who: str, name: str, text: str) -> dict[str, Any]:
             key: value
             for key, value in members.items()
             # The first can name a kernel, which transformers would download and run.
-            if "_implementation" not in key
-            and key not in ("quantization_config", "compression_config", "transformers_weights")
+            if "_implementation" not in key and key not in _ABOUT_THE_FILES
         }
 
     try:

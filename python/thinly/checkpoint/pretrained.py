@@ -12,11 +12,9 @@ from thinly.checkpoint._names import CONFIG, GENERATION, PathLike, as_path, is_o
 from thinly.checkpoint._reading import Checkpoint
 from thinly.checkpoint.loading import DeviceLike, restore
 from thinly.checkpoint.saving import SHARD_BYTES, write
-from thinly.convert import QUANT_METHOD, check_model
+from thinly.convert import NO_WEIGHTS, QUANT_METHOD, allow_plain_loading, check_model
 
 _BY_HAND = "build the model yourself and call thinly.load"
-# In place of a file's name. transformers refuses it and prints it, whatever its options are.
-_NO_WEIGHTS = "none until you `import thinly.hf`"
 
 
 def save_pretrained(model: nn.Module, folder: PathLike, *, shard_bytes: int = SHARD_BYTES) -> None:
@@ -38,12 +36,13 @@ def save_pretrained(model: nn.Module, folder: PathLike, *, shard_bytes: int = SH
         raise ValueError(f"{who}: {path} names one file; pass a folder, or use thinly.save")
     config = copy.deepcopy(inner.config)
     config.architectures, config.dtype = [_slots.defined_class(inner).__name__], inner.dtype
+    allow_plain_loading(config)
     vars(config).pop("transformers_weights", None)
 
     def write_settings(staging: Path, manifest: Manifest) -> None:
         config.quantization_config = {"quant_method": QUANT_METHOD, **manifest.to_dict()}
         if manifest.layers:
-            config.transformers_weights = _NO_WEIGHTS
+            config.transformers_weights = NO_WEIGHTS
         config.to_json_file(staging / CONFIG)
         if inner.can_generate():
             inner.generation_config.to_json_file(staging / GENERATION)

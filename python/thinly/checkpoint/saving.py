@@ -20,7 +20,6 @@ from thinly.convert import (
     FORMAT_VERSION,
     check_model,
     layer_records,
-    stand_in,
 )
 from thinly.layers import (
     Patterned,
@@ -30,6 +29,7 @@ from thinly.layers import (
     expert_keys,
     experts_stand_in,
     named_layers,
+    stand_in,
 )
 
 SHARD_BYTES = 2 * 10**9

@@ -12,13 +12,15 @@ from thinly.convert.reporting import report
 from thinly.convert.saves import (
     FORMAT_VERSION,
     LAYER_TYPES,
+    NO_WEIGHTS,
     QUANT_METHOD,
     UNMASKED,
+    WEIGHTS_ALIAS,
+    allow_plain_loading,
     is_stand_in,
     is_transformers_model,
     layer_records,
     mark_saves,
-    stand_in,
 )
 from thinly.convert.selection import Predicate, Selector, body_layers, check_model, mlp_layers
 from thinly.convert.sparsify import sparsify
@@ -26,10 +28,13 @@ from thinly.convert.sparsify import sparsify
 __all__ = [
     "FORMAT_VERSION",
     "LAYER_TYPES",
+    "NO_WEIGHTS",
     "QUANT_METHOD",
     "UNMASKED",
+    "WEIGHTS_ALIAS",
     "Predicate",
     "Selector",
+    "allow_plain_loading",
     "body_layers",
     "changing",
     "check_model",
@@ -49,6 +54,5 @@ __all__ = [
     "report",
     "running_fusions",
     "sparsify",
-    "stand_in",
     "update_fusions",
 ]

@@ -1,8 +1,8 @@
 """Making transformers' own saves of a converted model right.
 
-transformers fills a missing weight at random, and ignores a tensor that it does not know. So inside
-its models a pruned layer's `state_dict` has an empty `weight`, which no dense layer accepts, and
-the configuration names the layers, so that `thinly.hf` can convert them again.
+transformers fills a missing weight at random, and ignores a tensor that it does not know. So a
+pruned layer's `state_dict` has an empty `weight`, which no dense layer accepts, and the
+configuration names the layers, so that `thinly.hf` can convert them again.
 """
 
 import copy
@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from thinly.convert.fusion import fusion_states
@@ -33,6 +32,7 @@ from thinly.layers import (
     expert_layer,
     is_conv1d,
     is_linear,
+    stand_in,
     tied_parameters,
 )
 
@@ -54,6 +54,10 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "SparseInputLinear": SparseInputLinear,
     "SparseOutputLinear": SparseOutputLinear,
 }
+# In place of a file's name. transformers refuses it and prints it, whatever its options are.
+NO_WEIGHTS = "none until you `import thinly.hf`"
+# Its own save deletes the setting for that name, but keeps an alias of it.
+_WEIGHTS, WEIGHTS_ALIAS = "transformers_weights", "thinly_weights"
 
 _described: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -104,10 +108,6 @@ def layer_records(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, 
     return records
 
 
-def stand_in() -> Tensor:
-    return torch.empty(0, 0, dtype=torch.float32, device="cpu")
-
-
 def is_stand_in(weight: object) -> bool:
     """That of a linear layer is (0, 0), and that of experts (experts, 0, 0)."""
     return isinstance(weight, Tensor) and weight.dim() <= 3 and weight.shape[-2:] == (0, 0)
@@ -148,6 +148,10 @@ def _describe(model: Any) -> None:
         for part in model.modules():
             if vars(part).get("config") is shared:
                 part.config = own
+    allow_plain_loading(model.config)
+    if not all(map(_opens_as_dense, layers.values())):
+        model.config.attribute_map = model.config.attribute_map | {_WEIGHTS: WEIGHTS_ALIAS}
+        setattr(model.config, WEIGHTS_ALIAS, NO_WEIGHTS)
     if layers:
         manifest = {"quant_method": QUANT_METHOD, "version": FORMAT_VERSION, "layers": layers}
         model.config.quantization_config = manifest
@@ -159,19 +163,33 @@ def _describe(model: Any) -> None:
         vars(model).pop("_weight_conversions", None)
 
 
+def _opens_as_dense(record: dict[str, Any]) -> bool:
+    is_masked = record["type"] in ("SemiSparseLinear", "SemiSparseExperts")
+    return is_masked and record["recipe"]["operand"] != "activations"
+
+
+def allow_plain_loading(config: Any) -> None:
+    """Takes out of a configuration what stops transformers from looking for the weights."""
+    settings = vars(config)
+    if settings.get(_WEIGHTS) == NO_WEIGHTS:
+        del settings[_WEIGHTS]
+    if settings.pop(WEIGHTS_ALIAS, None) is not None:
+        aliases = {k: v for k, v in settings.pop("attribute_map", {}).items() if k != _WEIGHTS}
+        if aliases != config.attribute_map:
+            config.attribute_map = aliases
+
+
 def _set_hooks(module: nn.Module, is_tied: bool) -> None:
-    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "hook", hook) in (_add_stand_in, _drop_stand_in, _copy_unmasked):
-                del hooks[key]
+    for key, hook in list(module._state_dict_hooks.items()):
+        if getattr(hook, "hook", hook) in (_add_stand_in, _copy_unmasked):
+            del module._state_dict_hooks[key]
     if isinstance(module, SparseLinear | QuantizedSparseLinear):
         module.register_state_dict_post_hook(_add_stand_in)
-        module.register_load_state_dict_pre_hook(_drop_stand_in)
     elif is_tied and isinstance(module, SemiSparseWeight):
         module.register_state_dict_post_hook(_copy_unmasked)
 
 
-# Pickles name these three.
+# Pickles name these two.
 def _copy_unmasked(layer: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """transformers refuses to save one tensor under two names, unless it declares both."""
     if (key := prefix + UNMASKED) in state:
@@ -179,13 +197,5 @@ def _copy_unmasked(layer: nn.Module, state: dict[str, Any], prefix: str, _: obje
 
 
 def _add_stand_in(layer: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Also in shards, which accelerate merges into a file for transformers."""
     state.setdefault(f"{prefix}weight", stand_in())
-
-
-def _drop_stand_in(layer: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
-    key, errors = f"{prefix}weight", others[-1]
-    if is_stand_in(state.get(key)) and prefix + UNMASKED not in state:
-        del state[key]
-    elif key in state:
-        # Trainer does not load strictly, so it would go on with the weights that it has.
-        errors.append(f"{prefix[:-1]} is pruned here, but not in the checkpoint; load, then prune")

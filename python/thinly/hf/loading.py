@@ -9,7 +9,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from thinly.checkpoint import SharedLoad
-from thinly.convert import QUANT_METHOD
+from thinly.convert import QUANT_METHOD, allow_plain_loading
 
 
 @register_quantization_config(QUANT_METHOD)
@@ -29,8 +29,7 @@ class _Loader(HfQuantizer):
 
     def update_attn_implementation(self, config: Any) -> Any:
         """The last sight of the configuration before transformers looks for the weights."""
-        if "thinly.hf" in str(getattr(config, "transformers_weights", "")):
-            del config.transformers_weights
+        allow_plain_loading(config)
         return config
 
     # Earlier releases call this one there.

@@ -2,6 +2,7 @@
 
 from thinly.layers._alignment import align_parameters
 from thinly.layers._classes import own_class, set_own_class
+from thinly.layers._packed import stand_in
 from thinly.layers._patterned import Patterned
 from thinly.layers._shown_weight import weight_readers
 from thinly.layers.base import (
@@ -94,6 +95,7 @@ __all__ = [
     "set_fusions",
     "set_own_class",
     "sparse_experts",
+    "stand_in",
     "tied_parameters",
     "weight_and_mask",
     "weight_readers",

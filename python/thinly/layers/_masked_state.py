@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from thinly import guards, parallel
 
-_DCP = "torch.distributed.checkpoint.state_dict"
+DCP = "torch.distributed.checkpoint.state_dict"
 
 
 class MaskedState(nn.Module):
@@ -38,7 +38,7 @@ class MaskedState(nn.Module):
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         found = super().named_buffers(*args, **kwargs)
         # set_state_dict renames, shards and sends only the keys that it finds here.
-        if sys._getframe(1).f_globals.get("__name__") != _DCP:
+        if sys._getframe(1).f_globals.get("__name__") != DCP:
             return found
         aliases: dict[str, Any] = {}
         for _, key, layer in self._masked_parameters():

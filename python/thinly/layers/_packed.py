@@ -1,12 +1,15 @@
 """What the layers share that store only the kept weights, and so have no dense one."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from thinly.layers import _classes
+from thinly.layers._masked_state import DCP
 from thinly.layers._patterned import Patterned
 from thinly.layers._shown_weight import shown_weight
 from thinly.layers.base import Layer, SharedWeights, conv1d_class, dense_linear
@@ -20,6 +23,8 @@ class Packed(Patterned):
 
     _main_parameter = "values"
     _dense_class: type[nn.Module] = nn.Linear
+    # Whether it takes the place of a module that has a `weight`.
+    _replaces_weight = True
 
     @property
     def weight(self) -> Any:
@@ -47,6 +52,20 @@ class Packed(Patterned):
 
     def _drop_values(self) -> None:
         raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Tracers pass `keep_vars` to find the Parameters by name.
+        if self._replaces_weight and not (keep_vars or _is_for_shards(sys._getframe())):
+            destination[f"{prefix}weight"] = stand_in()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        key, errors = f"{prefix}weight", others[-1]
+        weight = state.pop(key, None) if self._replaces_weight else None
+        if weight is not None and (weight.shape != (0, 0) or f"{prefix}unmasked" in state):
+            # Without `strict`, it would go on with the weights that it has.
+            errors.append(f"{key} is pruned here, but not in the checkpoint; load, then prune")
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _adopt(self, pattern: Pattern, state: dict[str, Tensor]) -> None:
         who, shape = self._who(), pattern.values_shape
@@ -84,6 +103,20 @@ class Packed(Patterned):
             _classes.set_own_class(self, cls)
 
         return commit
+
+
+def stand_in() -> Tensor:
+    """A `weight` that no dense layer loads, even one that ignores missing and unknown keys."""
+    return torch.empty(0, 0, dtype=torch.float32, device="cpu")
+
+
+def _is_for_shards(frame: FrameType | None) -> bool:
+    """torch.distributed.checkpoint refuses a missing key by itself, and would miss the stand-in."""
+    while frame is not None:
+        if frame.f_globals.get("__name__") == DCP and "options" in frame.f_code.co_varnames:
+            return not getattr(frame.f_locals["options"], "full_state_dict", False)
+        frame = frame.f_back
+    return False
 
 
 def put_first(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

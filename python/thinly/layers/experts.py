@@ -25,6 +25,7 @@ class PackedExperts(Packed):
     experts: int
 
     _products: ClassVar = {"linear": "the output"}
+    _replaces_weight = False
     _split_over = Layer._split_over
 
     def forward(self, rows: Tensor, ends: Tensor, bias: Tensor | None = None) -> Tensor:

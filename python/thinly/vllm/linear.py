@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 import thinly
-from thinly.convert import stand_in
+from thinly.layers import stand_in
 from thinly.weights import FP8, ceil_div
 
 DENSE, PACKED, QUANTIZED = "Linear", "SparseLinear", "QuantizedSparseLinear"

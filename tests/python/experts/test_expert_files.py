@@ -124,8 +124,8 @@ def test_transformers_alone_refuses_pruned_experts(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     del config["quantization_config"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
-        hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"import thinly\.hf"):
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
     assert_same(thinly.from_pretrained(tmp_path), model)
 
 

@@ -82,6 +82,8 @@ def test_it_is_copied_and_moved_whole(tmp_path, device, kind, way):
     for name, tensor in other.to(device).half().state_dict().items():
         if name.removesuffix("weight") + "unmasked" in state:
             continue  # Its mask is chosen anew from the rounded weight.
+        if tensor.shape == (0, 0):
+            continue  # It only stands in for a dense weight.
         expected = state[name].half() if state[name].is_floating_point() else state[name]
         assert_same(tensor, expected.to(device))
     subject.mask = None if subject.mask is None else subject.mask.to(device)

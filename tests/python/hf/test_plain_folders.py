@@ -83,15 +83,12 @@ def test_without_the_import_a_model_is_right_or_refused(
 ):
     model, x = converted("gpt2", conversion)
     SAVES[save](model, tmp_path)
-    if save == "thinly":
-        with pytest.raises(ValueError, match=r"import thinly\.hf"):
-            hf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
-    elif conversion in ("sparsified", "head"):
+    if save == "transformers" and conversion in ("sparsified", "head"):
         plain = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
         assert_close(plain(x).logits, model(x).logits)
     else:
-        with pytest.raises(RuntimeError, match="mismatch"):
-            hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+        with pytest.raises(ValueError, match=r"import thinly\.hf"):
+            hf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
 
 
 @pytest.mark.parametrize("conversion", ["pruned", "quantised"])
@@ -169,6 +166,15 @@ def test_models_that_share_a_configuration_save_as_they_are(tmp_path):
     for model in models:
         model.save_pretrained(tmp_path)
         assert_same(type(model).from_pretrained(tmp_path), model, x)
+
+
+def test_a_dense_model_with_a_pruned_ones_configuration_opens(tmp_path):
+    pruned, x = converted("llama")
+    dense = type(pruned)(pruned.config).eval()
+    dense.save_pretrained(tmp_path)
+    loaded = type(dense).from_pretrained(tmp_path)
+    assert_same(loaded, dense, x)
+    assert "thinly" not in loaded.config.to_json_string()
 
 
 def test_copies_save_too_and_densify_leaves_no_trace(tmp_path):

@@ -1,10 +1,11 @@
-"""The state_dict of a sparsified model, in a plain model and back."""
+"""The state_dict of a converted model, in a plain model and back."""
 
 import copy
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.utils import parametrize
 
 import thinly
@@ -34,6 +35,25 @@ def test_no_plain_model_loads_a_layer_that_prunes_its_input():
     ):
         with pytest.raises(RuntimeError, match="size mismatch"):
             plain.load_state_dict(model.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_pruned_and_dense_models_refuse_each_others_state_even_if_not_strict(quantized):
+    model = mlp()
+    thinly.prune(model, thinly.NM(2, 4))
+    if quantized:
+        thinly.quantize(model, "fp8")
+    gathered = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    for state in model.state_dict(), gathered:
+        for other in mlp(), sparsified():
+            with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+                other.load_state_dict(state, strict=False)
+            with pytest.raises(RuntimeError, match=r"0\.weight is pruned here"):
+                model.load_state_dict(other.state_dict(), strict=False)
+        model.load_state_dict(state)
+    # An older distributed checkpoint lacks that key.
+    assert "0.weight" not in get_model_state_dict(model)
+    model.load_state_dict(get_model_state_dict(model))
 
 
 @pytest.mark.parametrize("saved", ["weights", "activations", "none", "dense"])
