@@ -19,6 +19,8 @@ from thinly.weights import FP8, Pattern, TwoFourPattern
 # As integers, no conversion of dtype touches them.
 _STORED_AS = {"values": (FP8, torch.uint8), "scales": (torch.float32, torch.int32)}
 
+_PART_VALUES = 2**24
+
 
 class QuantizedSparseLinear(Packed):
     """`y = x W^T + b`, where W is 2:4 and frozen, and both x and W are rounded to FP8.
@@ -140,9 +142,13 @@ class QuantizedSparseLinear(Packed):
 def quantized_values(who: str, layer: SparseLinear) -> tuple[Tensor, Tensor]:
     """A 2:4 layer's values in FP8, and their scales."""
     # Going through the matrix clears the spare slots, which may hold anything.
-    values, scales = weights.rounded_rows(
-        functional.gather(layer._pattern(), layer._dense_weight())
-    )
+    kept = functional.gather(layer._pattern(), layer._dense_weight())
+    values = torch.empty_like(kept, dtype=weights.FP8)
+    scales = kept.new_empty(len(kept), dtype=torch.float32)
+    # In parts, since rounding takes several copies in fp32, and experts have billions of weights.
+    step = max(_PART_VALUES // max(kept.shape[1], 1), 1)
+    for part in (slice(row, row + step) for row in range(0, len(kept), step)):
+        values[part], scales[part] = weights.rounded_rows(kept[part])
     if not scales.isfinite().all():
         raise ValueError(
             f"{who}: row {int(scales.isfinite().logical_not().nonzero()[0])} of its weight is not "
