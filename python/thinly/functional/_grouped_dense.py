@@ -78,6 +78,12 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    if ends.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "thinly: a CUDA graph takes experts' gradients, and a matrix of theirs that stays "
+            "dense, only in bfloat16 with widths that are multiples of 8; convert the model to "
+            "bfloat16, or run this step outside the graph"
+        )
     bounds = [0, *ends.tolist()]
     for group in range(len(ends)):
         if bounds[group] < bounds[group + 1]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinly._timer import Timer
+from thinly._timer import Timer, Variant
 from thinly.layers import ExpertMatrix, PackedExperts, expert_keys, expert_layer
 from thinly.tuning import kernels
 from thinly.tuning.cache import Cache, Times
@@ -16,6 +17,15 @@ from thinly.tuning.kernels import Step
 
 # The input's dtype, the autocast's if any, and the experts of each token.
 Call = tuple[torch.dtype, torch.dtype | None, Tensor]
+
+
+class _EagerTimer(Timer):
+    """For a step with a dense grouped product, which may wait for the device."""
+
+    def measure(
+        self, variants: Mapping[str, Variant], *, calls: int = 1, graph: bool = True
+    ) -> Times:
+        return super().measure(variants, calls=calls, graph=False)
 
 
 def call_of(x: Tensor, indices: Tensor) -> Call:
@@ -31,9 +41,10 @@ def tune_experts(cache: Cache, module: Any, calls: list[Call], backward: bool) -
     """Its speed over transformers' own experts with dense weights, or None with no call."""
     layers: list[Any] = [expert_layer(module, key) for key in expert_keys(module)]
     totals = {"dense": 0.0, "sparse": 0.0}
+    may_wait = backward or not all(isinstance(layer, PackedExperts) for layer in layers)
     for dtype, autocast, indices in calls:
         device = indices.device
-        timer = Timer(device, burst_seconds=0.01)
+        timer = (_EagerTimer if may_wait else Timer)(device, burst_seconds=0.01)
         with (
             torch.cuda.device(device) if indices.is_cuda else contextlib.nullcontext(),
             torch.autocast(device.type, autocast, autocast is not None),

@@ -63,6 +63,7 @@ def test_a_family_equals_its_masked_twin(family, how, device, tmp_path):
     report = CONVERSIONS[how](model := copy.deepcopy(dense))
     records = {layer.name: layer for layer in report.layers}
     assert [(records[f"{EXPERTS}.{key}"].format) for key in KEYS] == ["2:4", "2:4"]
+    assert "expand" not in {records[f"{EXPERTS}.{key}"].kernel for key in KEYS}
     assert 0.9 < report.coverage < 1
     assert {name.rpartition(".")[2] for name in report.skipped} <= {"gate", "router", "lm_head"}
 
@@ -97,7 +98,8 @@ def in_fp8(matrix):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_quantised_experts_round_each_row_and_each_token(family, device):
+def test_quantised_experts_round_each_row_and_each_token(family, device, monkeypatch):
+    monkeypatch.setattr("thinly.layers.quantized._PART_VALUES", 1000)
     dense = experts(family, device)
     thinly.prune(module := copy.deepcopy(dense), TWO_FOUR)
     twin, (x, indices, shares) = twin_of(dense, masks_of(module)), routed(device=device)
@@ -303,3 +305,13 @@ def test_tune_times_a_module_as_a_whole(how, backward, device):
     assert report.layers[0].speedup == report.layers[1].speedup > 0
     assert all(parameter.grad is None for parameter in module.parameters())
     close(module(*call), before, tolerance(device))
+
+
+@pytest.mark.gpu
+@BOTH
+def test_tune_takes_gradients_that_no_graph_can_hold(how):
+    CONVERSIONS[how](module := experts("Mixtral", "cuda").half())
+    before = module(*(call := routed(device="cuda", dtype=torch.float16)))
+    report = thinly.tune(module, call, backward=True)
+    assert all(layer.speedup > 0 for layer in report.layers)
+    close(module(*call), before, 5e-3)
