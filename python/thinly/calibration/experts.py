@@ -20,6 +20,8 @@ from thinly.weights import TwoFourPattern
 
 # The tokens that are multiplied and observed at once.
 _CHUNK = 4096
+# With fewer, a rule may do no better than magnitude on the tokens that it has not seen.
+_LEAST_TOKENS = 32
 # In the report of a matrix whose experts did not all get enough tokens.
 BY_MAGNITUDE = "were pruned by magnitude"
 
@@ -80,14 +82,14 @@ def choose_experts(
     solve: Solve,
 ) -> Choice:
     """One 2:4 pattern of all the experts' rows."""
-    groups, least = method._groups, method._least_tokens(layer.in_features)
+    groups = method._groups
     assert groups is not None
     choices, starved, adjusts = [], 0, False
     matrices = each_expert(layer, *weight_and_kept(who, layer))
     with loaded(place.holder):
         for expert, (weight, kept) in enumerate(matrices):
             count, parts = routed.to(expert)
-            if count < least:
+            if count < _LEAST_TOKENS:
                 mask, adjusted, starved = groups._choose(weight, kept), None, starved + 1
                 mask = mask if kept is None else mask & kept
             else:
@@ -105,7 +107,7 @@ def choose_experts(
         stacked_pattern([each.pattern for each in choices]), values if adjusts else None
     )
     note = (
-        f"experts with fewer than {least} calibration tokens {BY_MAGNITUDE}: "
+        f"experts with fewer than {_LEAST_TOKENS} calibration tokens {BY_MAGNITUDE}: "
         f"{starved} of {len(choices)}"
     )
     return replace(choice, note=note) if starved else choice

@@ -41,10 +41,6 @@ class Calibrated(Sparsifier):
             f"call thinly.prune(model, thinly.{name}({self.pattern!r}), calibration=inputs)"
         )
 
-    def _least_tokens(self, features: int) -> int:
-        """With fewer, the rule can do worse than magnitude on the tokens that it has not seen."""
-        return 32
-
     def _observe(self, total: Tensor | None, tokens: Tensor) -> Tensor:
         """The statistic, with that of these (tokens, in) inputs added to it."""
         raise NotImplementedError

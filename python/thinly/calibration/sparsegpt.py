@@ -27,10 +27,6 @@ class SparseGPT(SecondOrder):
     `pattern` is the share to drop, or "n:m".
     """
 
-    def _least_tokens(self, features: int) -> int:
-        # Its damping is too light for a Hessian that lacks rank.
-        return max(super()._least_tokens(features), features)
-
     def _solve(
         self, weight: Tensor, kept: Tensor | None, statistic: Tensor
     ) -> tuple[Tensor, Tensor]:
