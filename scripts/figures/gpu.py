@@ -3,7 +3,7 @@
 import re
 
 from markup import (
-    cases_table,
+    age,
     limited,
     machine,
     over,
@@ -34,7 +34,12 @@ def mlps(runs: Runs) -> str:
 
 def eager(runs: Runs) -> str:
     entries = runs.any_of("weak-spots", "step")
-    return cases_table([one for entry in entries for one in entry.cases], *entries)
+    rows = [
+        [sentence_case(one.name) + age(entry), taken(one), over(one, "dense")]
+        for entry in entries
+        for one in entry.cases
+    ]
+    return table(["Case", "Time", "Over dense"], rows, *entries)
 
 
 def serving(runs: Runs) -> str:
@@ -64,7 +69,7 @@ def decode(runs: Runs) -> str:
     for entry in entries:
         size = "".join(limited(a) for a in entry.amounts if "on the card" in a.name)
         for one in starting(entry, "Llama-8B"):
-            name = one.name.partition(", ")[2].replace("2:4,", "2:4 in bf16,")
+            name = one.name.partition(", ")[2].replace("2:4,", "2:4 in bf16,") + age(entry)
             rows.append([name, taken(one), over(one, DENSE_FP8), over(one, "dense"), size])
     return table(["Case", "A step", "Over dense FP8", "Over dense bf16", "Bytes"], rows, *entries)
 

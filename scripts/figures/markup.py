@@ -88,8 +88,3 @@ def limited(amount: Amount) -> str:
 
 def sentence_case(name: str) -> str:
     return name if name.startswith(("fp", "bf")) else name[0].upper() + name[1:]
-
-
-def cases_table(cases: Iterable[Case], *entries: Entry) -> str:
-    rows = [[sentence_case(c.name), taken(c), over(c, "dense")] for c in cases]
-    return table(["Case", "Time", "Over dense"], rows, *entries)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cpu import as_good_as_int8
-from markup import age, is_current, machine, over, paragraph, span, spread, table
+from markup import age, is_current, limited, machine, over, paragraph, span, spread, table
 from quality import scores
 from runs import NotRun, Runs, amounts, case, fp8_over_bf16, matching, means, starting
 
@@ -83,6 +83,7 @@ def _perplexity(runs: Runs) -> str:
 # The words, the suite and its cases. The slowest of these is shown if it loses.
 _WEAKEST = [
     ("A small layer, trained eagerly", "weak-spots", r".*"),
+    ("An MLP that trains with a sparse input in bf16", "recipes", r".*sparse activation"),
     ("A Llama training step", "llama", r".*(weights|activations)"),
     ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
     ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
@@ -125,7 +126,7 @@ def floors(runs: Runs) -> str:
         verdicts[is_current(entry)] += [figure.held for figure in judged]
         if missed := [figure for figure in judged if not figure.held]:
             worst = min(missed, key=_share_of_floor)
-            outcome = f"{worst.name}: **{worst.outcome}**, for {worst.requirement}"
+            outcome = f"{worst.name}: {over(worst) if isinstance(worst, Case) else limited(worst)}"
             rows.append(
                 [f"{entry.suite}, {machine(entry)}", f"{len(missed)}/{len(judged)}", outcome]
             )
