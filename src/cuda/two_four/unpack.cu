@@ -1,50 +1,46 @@
-// Expands a packed 2:4 matrix. A block is one record, and a thread eight columns of one row.
+// Expands a packed 2:4 matrix. A thread takes an 8x8 block, and neighbours lie along the rows.
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/two_four/launchers.h"
-#include "formats/number.h"
-#include "formats/two_four_layout.h"
+#include "cuda/two_four/register_block.cuh"
 
 namespace thinly::cuda::two_four {
 namespace {
 
-constexpr int kThreads = kRecordSide * kRecordSide / 8;
+constexpr int kThreads = 256;
 
 struct Arguments {
   Packed packed;
   MutableMatrixView dense;
+  Storage storage;
 };
 
-template <class Bits>
-__global__ __launch_bounds__(kThreads) void unpack_kernel(const Arguments args) {
-  const auto& [packed, dense] = args;
-  const Layout layout = Layout::of(packed.rows, packed.cols);
-  const int64_t record = blockIdx.x;
-  const int row = threadIdx.x / 8;
-  const int col = threadIdx.x % 8 * 8;
-  const int64_t dense_row = record % layout.slabs * kRecordSide + row;
-  const int64_t dense_col = record / layout.slabs * kRecordSide + col;
+/// Only bits move, so T stands for any type of its size.
+template <class T>
+__global__ __launch_bounds__(kThreads) void unpack_kernel(const __grid_constant__ Arguments args) {
+  const auto& [packed, dense, storage] = args;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t line = ceil_div(packed.cols, kBlock);
+  const auto row = static_cast<int>(smaller(index / line * kBlock, packed.rows));
+  const auto col = static_cast<int>(index % line) * kBlock;
+  const BlockMask present = inside(packed.rows - row, packed.cols - col);
   ptx::wait_for_previous_kernel();
-  if (dense_row >= dense.rows) return;
 
-  Bits eight[8];
-  unpack_eight(static_cast<const Bits*>(packed.values) + record * kRecordValues,
-               static_cast<const uint8_t*>(packed.metadata) + record * kRecordMetadataBytes, row,
-               col, eight);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (dense_col + i < dense.cols) at<Bits>(dense, dense_row, dense_col + i) = eight[i];
-  }
+  const MatrixView values = {packed.values, packed.dtype, packed.rows, packed.cols};
+  const auto block = PackedBlock<T>::load(values, packed.metadata, row, col).unpacked();
+  if (present != 0) store(block, dense, storage, row, col, present);
 }
 
 }  // namespace
 
 void unpack(const Context& context, const Packed& packed, const MutableMatrixView& dense) {
-  const LaunchShape shape = {Layout::of(packed.rows, packed.cols).records(), kThreads};
+  const int64_t blocks = ceil_div(packed.rows, kBlock) * ceil_div(packed.cols, kBlock);
+  const LaunchShape shape = {ceil_div(blocks, kThreads), kThreads};
+  const Arguments arguments = {packed, dense, storage_of(dense)};
   if (size_of(packed.dtype) == 2) {
-    launch<unpack_kernel<uint16_t>>(context, shape, Arguments{packed, dense});
+    launch<unpack_kernel<BFloat16>>(context, shape, arguments);
   } else {
-    launch<unpack_kernel<uint32_t>>(context, shape, Arguments{packed, dense});
+    launch<unpack_kernel<float>>(context, shape, arguments);
   }
 }
 
