@@ -41,6 +41,18 @@ struct Kept {
   uint32_t metadata;
 };
 
+/// The value with a size of at least `unit`, which is not negative.
+template <class W>
+THINLY_INLINE W at_least(W value, W unit) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (sizeof(W) == 4) {
+    asm("max.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(unit));
+    return value;
+  }
+#endif
+  return with_sign_of(greatest(magnitude(value), unit), value);
+}
+
 /// With S the sum of the sizes and u = min(S / 2, S - the largest), an entry is kept with chance
 /// min(size / u, 1), and then gets the size max(size, u). The chances add up to two. They are laid
 /// end to end, and a point from each end picks an entry: the two points are a whole unit apart.
@@ -63,10 +75,9 @@ THINLY_INLINE Kept<W> sample_group(const W (&x)[4], uint32_t sixteen_bits) {
   const bool is_last = past[1] || from_right <= sizes[3];
   const bool is_third = past[0] || from_right <= halves[1];
 
-  // Zero times a total that is not finite is NaN, so that such a group is never lost.
-  const auto raised = [&](W value) {
-    return with_sign_of(greatest(magnitude(value), unit) + total * 0, value);
-  };
+  // Zero times a total that is not finite is NaN, so that such a group is never lost. Adding a
+  // negative zero changes no sign.
+  const auto raised = [&](W value) { return at_least(value, unit) + total * W{-0.0F}; };
   return {{raised(past[1]   ? x[2]
                   : past[0] ? x[1]
                             : x[0]),

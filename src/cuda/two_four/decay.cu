@@ -37,6 +37,15 @@ __global__ __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 2) void decay_kernel
   if (present == 0) return;
 
   const auto source = load<T>(call.matrix, args.source, row, col, present);
+  // Few threads are resident, so the gradient must travel while the mask is chosen.
+  if (~present == 0 && args.grad != Storage::kOther) {
+    const bool across = args.grad == Storage::kRowMajor;
+    const T* first = &at<T>(call.grad, row, col);
+#pragma unroll
+    for (int i = 0; i < kBlock; ++i) {
+      ptx::prefetch_line(first + i * (across ? call.grad.row_stride : call.grad.col_stride));
+    }
+  }
   const auto pruned = source.masked(~choose_mask(source, present, call.algorithm));
   const float factor = static_cast<float>(call.rate) * (call.scale != nullptr ? *call.scale : 1);
   auto grad = load<T>(call.grad, args.grad, row, col, present);

@@ -73,8 +73,9 @@ __global__ __launch_bounds__(kThreads, 2) void tile_kernel(const __grid_constant
   ptx::wait_for_previous_kernel();
 
   // Round, and choose the mask from what was not rounded.
-  const Scaling scaling = Scaling::of(given_or_own<T, kThreads>(call.maxima, call.matrix));
+  const float* maxima = given_or_own<T, kThreads>(call.maxima, call.matrix);
   const auto source = load<T>(call.matrix, args.source, row, col, present);
+  const Scaling scaling = Scaling::of(maxima);
   uint32_t rounded[kBlock][2];
   round_block(source, scaling, rounded);
   const BlockMask mask = settle_mask(call, source, present, word);

@@ -95,6 +95,9 @@ __device__ __forceinline__ void stage_sample(RegisterBlock<T> block, const mvue:
     const auto random = mvue::random_words(seed, draw.stream, token, feature + first);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
+      // Never taken. Without a branch between them, ptxas interleaves the columns and runs out of
+      // predicate registers.
+      if (c >= blockDim.x) break;
       stage_column(block, c, random.words[c], scaling, record, feature % kRecordSide,
                    token % StagedRecord<Kept>::kCols, (first + c) % kBlock);
     }
