@@ -28,6 +28,7 @@ from thinly.layers import (
     make_quantized,
     make_semi_sparse,
     make_sparse,
+    own_parameters,
     set_own_class,
 )
 from thinly.weights import BUFFER_DTYPES
@@ -88,10 +89,13 @@ class Change:
         """Does all that is left that can fail. `tensors` are those that the places will hold."""
         module, record = self.module, self.record
         if record is not None:
+            kinds = set()
             for key, tensor in tensors.items():
                 if key in ("weight", "values", "bias") and self.places[key].is_parameter:
                     check_numbers(self._who, f"its {key!r}", tensor)
-                    plans(tensor.device, tensor.dtype)
+                    kinds.add((tensor.device, tensor.dtype))
+            for kind in kinds:
+                plans(*kind)
         if self.pattern is not None:
             self.pattern = self.pattern.to(self._device(tensors), copy=True)
         if isinstance(module, Patterned):
@@ -101,7 +105,7 @@ class Change:
             self._make_dense = module._prepare_densify(False, {})
 
     def commit(self, tensors: Mapping[str, Tensor]) -> None:
-        module, before = self.module, list(self.module.parameters(recurse=False))
+        module, before = self.module, own_parameters(self.module)
         _torch_masks.remove(module)
         if self._make_dense is not None:
             self._make_dense()
@@ -142,7 +146,9 @@ class Change:
             raise ValueError(
                 f"{who}: the model has a {type(module).__name__} there, not a linear one"
             )
-        for reason in obstacles(module, {"": module}, allow_torch_masks=True).values():
+        is_ours = isinstance(module, Layer)
+        found = {} if is_ours else obstacles(module, {"": module}, allow_torch_masks=True)
+        for reason in found.values():
             raise ValueError(f"{who}: it cannot become a {record.type}, since {reason}")
         shape = self._sides()
         if shape != (record.out_features, record.in_features):
@@ -206,8 +212,8 @@ class Change:
         )
 
     def _keeps_values(self, tensors: Mapping[str, Tensor]) -> bool:
-        own = (*self.module.parameters(recurse=False), *self.module.buffers(recurse=False))
-        is_there = any(tensor is self._main(tensors) for tensor in own)
+        own, main = self.module._parameters | self.module._buffers, self._main(tensors)
+        is_there = any(tensor is main for tensor in own.values())
         return is_there and isinstance(self.module, self._cls or ())
 
     def _convert(self, tensors: Mapping[str, Tensor]) -> None:

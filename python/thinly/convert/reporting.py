@@ -22,8 +22,8 @@ def report(model: nn.Module) -> Report:
     check_model("report", model)
     layers = {name: module for name, module in named_layers(model) if is_layer(module)}
     dense = {name: layer for name, layer in layers.items() if not isinstance(layer, Layer)}
-    skipped = protected_unless_named(model, dense) | obstacles(model, dense) | other_holders(model)
-    return describe(model, layers, skipped)
+    skipped = protected_unless_named(model, dense) | obstacles(model, dense) if dense else {}
+    return describe(model, layers, skipped | other_holders(model))
 
 
 def describe(

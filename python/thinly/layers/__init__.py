@@ -11,6 +11,7 @@ from thinly.layers.base import (
     conv1d_class,
     is_conv1d,
     is_linear,
+    own_parameters,
     parameter_bytes,
     tied_parameters,
 )
@@ -89,6 +90,7 @@ __all__ = [
     "named_layers",
     "operand_of",
     "own_class",
+    "own_parameters",
     "parameter_bytes",
     "put_experts",
     "quantized_values",

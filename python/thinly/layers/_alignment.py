@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from thinly.layers.base import own_parameters
 from thinly.parallel import is_sharded
 
 
@@ -13,6 +14,6 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def align_parameters(layer: nn.Module) -> None:
     """The Parameters keep their identity."""
-    for parameter in layer.parameters(recurse=False):
+    for parameter in own_parameters(layer):
         if (moved := aligned(parameter)) is not parameter:
             parameter.data = moved

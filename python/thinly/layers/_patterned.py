@@ -150,8 +150,9 @@ class Patterned(Layer):
         note_count(self._pattern())
 
     def _own_buffers(self) -> None:
-        for name in BUFFER_DTYPES.keys() & self._buffers.keys():
-            self._buffers[name] = watched(self.get_buffer(name), self)
+        buffers: Any = self._buffers
+        for name in BUFFER_DTYPES.keys() & buffers.keys():
+            buffers[name] = watched(buffers[name], self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
@@ -271,7 +272,9 @@ class Patterned(Layer):
             kernel, reason = words["the output"][0], next(iter(dense.values()), "")
             if 0 < len(dense) < len(products):
                 reason = f"it expands for {' and '.join(dense)}: {reason}"
-        size = parameter_bytes(self) + sum(b.nbytes for b in self.buffers(recurse=False))
+        size = parameter_bytes(self) + sum(
+            b.nbytes for b in self._buffers.values() if b is not None
+        )
         sparsity = 1 - min(kept / max(pattern.shape[0] * pattern.shape[1], 1), 1)
         return LayerReport(name, pattern.format, sparsity, size, kernel, reason=reason or None)
 

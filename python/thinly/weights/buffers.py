@@ -84,9 +84,11 @@ for _names, _method in (_WRITES, _writing), (_VIEWS, _viewing):
 
 def watched(array: Tensor, layer: Any) -> Tensor:
     """The layer's array, or its like, with a version that every write raises."""
-    with torch.inference_mode(False):
-        array = array.clone() if array.is_inference() else array
-        if type(array) is Tensor and array.device.type in _UNCOMPARED:
+    if array.is_inference():
+        with torch.inference_mode(False):
+            array = array.clone()
+    if type(array) is Tensor and array.device.type in _UNCOMPARED:
+        with torch.inference_mode(False):
             array = Tensor._make_subclass(_Watched, array)
             array.alias = array.detach()
     if type(array) is _Watched:
