@@ -1,6 +1,6 @@
 """Finds how many steps each 2:4 recipe needs to reach the loss of dense FP8, on a byte-level GPT.
 
-    python examples/train_gpt.py    # about three minutes on a Hopper GPU
+    python examples/train_gpt.py    # about two minutes on a Hopper GPU
 
 The model is narrow, so that it sees over 20 tokens for each parameter, as in real pretraining. The
 learning rate is the best for dense. A shorter dense run tells what a step is worth, and so how many
@@ -29,15 +29,10 @@ import thinly
 from thinly.bench import Amount, ResultsFile
 
 DENSE = "none"
-RECIPES = [
-    "activations",
-    "activations:0.8,none:0.2",
-    "weights",
-    "weights:0.6,none:0.4",
-    "weights:0.6,activations:0.4",
-    "weights:0.4,activations:0.4,none:0.2",
-]
-SIZES = {"width": 128, "depth": 4, "context": 128, "batch": 64, "steps": 2400, "seeds": 2}
+RECIPES = ["activations", "activations:0.8,none:0.2", "weights", "weights:0.6,activations:0.4"]
+# With a longer context, a model this small learns to copy at a step that is chance, and that moves
+# its loss more than any recipe does.
+SIZES = {"width": 128, "depth": 4, "context": 32, "batch": 256, "steps": 2100, "seeds": 2}
 # The most steps that the docs allow 2:4 activations, as a multiple of dense's.
 LIMITS = {"squared_relu": 1.05, "swiglu": 1.12}
 SHORTER = 0.75
@@ -71,14 +66,14 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(normalised(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
-        q, k = (torch.addcmul(part * cos, part.flip(-1), sin) for part in (q, k))
+        q, k = (torch.addcmul(part * cos, part.flip(-1), sin) for part in map(normalised, (q, k)))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(normalised(x))
 
 
 class Gpt(nn.Module):
-    """Like Llama: RMS norms, rotary positions and no biases."""
+    """Like Llama, with RMS norms, rotary positions and no biases. Queries and keys are normed."""
 
     def __init__(self, options: argparse.Namespace, activation: str) -> None:
         super().__init__()
@@ -277,7 +272,7 @@ def parse() -> argparse.Namespace:
     for name, default in SIZES.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--activations", nargs="+", choices=[*LIMITS, "gelu"], default=[*LIMITS])
-    parser.add_argument("--rates", nargs="+", type=float, default=[2e-3, 4e-3, 8e-3, 16e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 6e-3, 12e-3])
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--data", type=Path, help="a folder of .py files")
     parser.add_argument(
