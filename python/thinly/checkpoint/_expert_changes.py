@@ -91,13 +91,13 @@ class _Matrix:
 
         key, old, (count, rows, cols) = self.key, self._old, place.shape
         if isinstance(old, QuantizedSparseExperts):
-            self._like: Tensor = nn.Parameter(old._like())
+            self._like: Any = nn.Parameter(old._like())
         else:
             self._like = old.values if isinstance(old, SparseExperts) else old.weight
         if self.pattern is None:
             if isinstance(old, PackedExperts):
-                sides = (cols, rows) if place.holder.is_transposed else (rows, cols)
-                places[key] = Place(self._like, (count, *sides), True, stays=False)
+                dense = (cols, rows) if place.holder.is_transposed else (rows, cols)
+                places[key] = Place(self._like, (count, *dense), True, stays=False)
             return
         places.pop(key, None)
         shape = tuple(self.pattern.values_shape)
@@ -153,7 +153,7 @@ class _Matrix:
         name, record, pattern, layer = self.name, self.record, self.pattern, self._old
         main = self._main(tensors)
         if record is None or pattern is None:
-            put_experts(self._place, name, main, record and record.recipe)
+            put_experts(self._place, name, main, None if record is None else record.recipe)
         elif self._keeps_values(tensors):
             layer._set_pattern(pattern)
         elif self._is_quantized():

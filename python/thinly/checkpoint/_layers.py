@@ -31,8 +31,8 @@ def stored_tensors(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
             raise ValueError(f"{who}: {key!r} is {dtype}, which a {record.type} cannot have")
         if dtype.itemsize == 1 and not record.dtype:
             raise ValueError(f"{who}: {key!r} is {dtype}, but the layer is not quantised")
-    expected = dict.fromkeys(("bias", "scales"), (record.out_features,))
-    expected |= {"weight": record.weight_shape}  # type: ignore[arg-type]
+    each_row = (record.out_features,)
+    expected = {"weight": record.weight_shape, "bias": each_row, "scales": each_row}
     for key in expected.keys() & state.keys():
         if state[key].shape != expected[key]:
             raise ValueError(

@@ -192,7 +192,7 @@ class ConvertedExperts(MaskedState):
         # torch.distributed.checkpoint looks every key up as an attribute.
         if name.endswith("_unmasked") and name.removesuffix("_unmasked") in recipes:
             return self._parameters.get(name.removesuffix("_unmasked"))
-        found = super().__getattr__(name)
+        found: Any = super().__getattr__(name)
         masks = name in recipes and recipes[name].operand == "weights"
         if not masks or parallel.is_sharded(found):
             return found

@@ -96,7 +96,7 @@ class ExpertMatrix(nn.Module):
         return weight, mask, stored.requires_grad
 
 
-class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc]
+class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
     """Experts that keep their dense weights, and each choose a 2:4 mask on each call."""
 
     @property

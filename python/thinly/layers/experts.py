@@ -34,7 +34,7 @@ class PackedExperts(Packed):
 
     def _stack(self, dtype: torch.dtype, bias: Tensor | None) -> functional.Stack:
         bitmask, scales = weights.unwatched(self._buffers["bitmask"]), self._buffers.get("scales")
-        values = self._parameters.get("values")
+        values: Any = self._parameters.get("values")
         values = self.values if values is None else values
         if scales is None and values.dtype is not dtype:
             values = values.to(dtype)
