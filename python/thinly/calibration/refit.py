@@ -1,8 +1,12 @@
-"""Refit's rule for one layer: ADMM with a mask that closes gradually (Boža, 2024).
+"""Refit's rule for one layer: ADMM (Boža, 2024), with a mask that settles gradually.
 
 With inputs scaled to unit norm, it minimises tr((W - W0)^T (H + ridge) (W - W0)) over sparse W. A
 dense W and a sparse Z are tied by the multiplier U. Each round takes Z as the masked W + U, adds
 W - Z to U, and solves for W = W0 + A (Z - U - W0), where A = penalty (H + ridge + penalty)^-1.
+
+The mask has its final count from the first round. A dropped weight's W + U says how much the error
+wants it back, and competes with the kept weights' sizes. That claim counts for more at first, so
+that many masks are tried, and for less at the end, so that weights stop changing places.
 """
 
 import itertools
@@ -18,8 +22,9 @@ from thinly._precision import narrows
 from thinly.calibration.method import DEAD, SecondOrder, whole_hessian
 from thinly.sparsifiers import NM, keep_largest, ranks_of
 
-_RIDGE, _PENALTY = 0.03, 0.5
-_ROUNDS, _CLOSING_ROUNDS = 20, 15
+_RIDGE, _PENALTY = 0.08, 0.5
+_ROUNDS, _CHOOSING_ROUNDS = 20, 16
+_FIRST_CLAIM, _LAST_CLAIM = 1.5, 0.7
 # The sizes from which a round's threshold is estimated.
 _SAMPLE = 2**15
 
@@ -52,28 +57,29 @@ class Refit(SecondOrder):
         start = (weight.t() * norms).contiguous()
         gone = None if kept is None else ~kept.t().contiguous()
         total = start.clone()  # W + U
+        mask = self._mask(total.abs(), gone, exact=False)
         for done in range(1, _ROUNDS + 1):
-            if done <= _CLOSING_ROUNDS:
-                mask = self._mask(total, gone, (done / _CLOSING_ROUNDS) ** 3)
+            if 1 < done <= _CHOOSING_ROUNDS:
+                claim = _FIRST_CLAIM + (_LAST_CLAIM - _FIRST_CLAIM) * done / _CHOOSING_ROUNDS
+                sizes = total.abs()
+                sizes.addcmul_(sizes, ~mask, value=claim - 1)
+                mask = self._mask(sizes, gone, exact=done == _CHOOSING_ROUNDS)
             multiplier = total.masked_fill(mask, 0)
             away = total.sub_(multiplier, alpha=2).sub_(start)
             total = multiplier.add_(start).add_(pull @ away.to(pull.dtype))
         return mask.t().contiguous(), total.masked_fill_(~mask, 0).div_(norms).t().to(weight.dtype)
 
-    def _mask(self, weight: Tensor, gone: Tensor | None, closed: float) -> Tensor:
-        """Drops the share `closed` of what must go in the end, the smallest first."""
-        sizes, groups = weight.abs(), self._groups
+    def _mask(self, sizes: Tensor, gone: Tensor | None, exact: bool) -> Tensor:
+        """Keeps the largest. A share is only met roughly unless `exact`, which is slower."""
         if gone is not None:
             sizes.masked_fill_(gone, -1)
-        share = 1 - groups.n / groups.m if groups else float(self.pattern)
-        if groups:
+        if groups := self._groups:
             mask = _best_of_groups(sizes, groups)
-            if closed < 1:
-                mask |= sizes >= _quantile(sizes.masked_fill_(mask, math.inf), closed * share)
-        elif closed < 1:
-            mask = sizes >= _quantile(sizes, closed * share)
+        elif exact:
+            kept = None if gone is None else ~gone
+            mask = keep_largest(ranks_of(sizes, kept), float(self.pattern))
         else:
-            mask = keep_largest(ranks_of(weight, None if gone is None else ~gone), share)
+            mask = sizes >= _quantile(sizes, float(self.pattern))
         return mask if gone is None else mask.masked_fill_(gone, False)
 
 
@@ -105,4 +111,4 @@ def _quantile(sizes: Tensor, share: float) -> Tensor:
     count = sizes.numel()
     step = next(s for s in itertools.count(count // _SAMPLE + 1) if math.gcd(s, count) == 1)
     sample = sizes.flatten()[::step].sort().values
-    return sample[int(share * len(sample))]
+    return sample[min(int(share * len(sample)), len(sample) - 1)]

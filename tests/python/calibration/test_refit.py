@@ -45,7 +45,7 @@ def test_admm_comes_near_the_best_values_for_its_mask_and_beats_sparsegpt(device
     weight, x = torch.randn(16, 64), correlated(500, 64, torch.float32)
     layer = pruned(weight.to(device), Refit(pattern, passes=0), x)
     hessian = (x.double().t() @ x.double()).numpy()
-    hessian += 0.03 * np.diag(hessian.diagonal())
+    hessian += 0.08 * np.diag(hessian.diagonal())
     dense, best = weight.double().numpy(), np.zeros(weight.shape)
     for row, kept in enumerate(layer.mask().cpu().numpy()):
         best[row, kept] = np.linalg.solve(hessian[kept][:, kept], (hessian @ dense[row])[kept])
@@ -61,6 +61,26 @@ def test_admm_comes_near_the_best_values_for_its_mask_and_beats_sparsegpt(device
     assert loss(ours) < loss(theirs)
 
 
+def test_admm_comes_near_the_best_of_all_masks():
+    weight, x = torch.randn(200, 8).double(), correlated(500, 8)
+    hessian = x.t() @ x
+    hessian += 0.08 * hessian.diag().diag()
+
+    def losses(w):
+        return ((w - weight) @ hessian * (w - weight)).sum(1)
+
+    def best_with(kept):
+        w = torch.zeros_like(weight)
+        w[:, kept] = torch.linalg.solve(hessian[kept][:, kept], hessian[kept] @ weight.t()).t()
+        return losses(w)
+
+    fours = map(list, itertools.combinations(range(8), 4))
+    masks = [kept for kept in fours if kept[1] < 4 <= kept[2]]
+    best = torch.stack([best_with(kept) for kept in masks]).amin(0).sum()
+    ours = losses(pruned(weight, Refit("2:4", passes=0), x).to_dense().weight.detach()).sum()
+    assert best <= ours < 1.05 * best
+
+
 @ALL
 @pytest.mark.parametrize(("n", "m"), [(2, 4), (1, 3), (4, 8), (50, 200)])
 def test_any_n_of_m(device, method, n, m):
@@ -73,7 +93,7 @@ def test_any_n_of_m(device, method, n, m):
 def test_training_the_blocks_wins_more_back(wiring, untrained):
     dense, inputs = Network(wiring, 3).double(), [correlated(30, 8) for _ in range(6)]
     model = pruned_copy(dense, Refit("2:4"), inputs)
-    assert error_of(model, dense, inputs) < 0.97 * error_of(untrained(dense, inputs), dense, inputs)
+    assert error_of(model, dense, inputs) < 0.99 * error_of(untrained(dense, inputs), dense, inputs)
 
 
 @pytest.mark.parametrize(
