@@ -1,6 +1,6 @@
 """The tables of what pruning costs a model."""
 
-from markup import limited, paragraph, source, table
+from markup import is_current, limited, paragraph, source, table
 from runs import NotRun, Runs, amount, amounts
 
 from thinly.bench import Amount
@@ -32,8 +32,16 @@ def scores(runs: Runs, suite: str) -> tuple[dict[str, Amount], list[Entry]]:
     return {name: one for entry in entries for name, one in amounts(entry).items()}, entries
 
 
-def _rows(found: dict[str, Amount], columns: list[str], digits: int) -> list[list[str]]:
+def _older(entries: list[Entry]) -> set[str]:
+    """The figures from older code, in a table that has current ones too."""
+    current = {name: is_current(entry) for entry in entries for name in amounts(entry)}
+    return {name for name in current if not current[name]} if any(current.values()) else set()
+
+
+def _table(runs: Runs, suite: str, headings: list[str], columns: list[str]) -> str:
     """The method, the pattern and these columns, by pattern and then by method."""
+    found, entries = scores(runs, suite)
+    older, digits = _older(entries), 2 if suite.startswith("perplexity") else 3
 
     def order(parts: list[str]) -> tuple[int, int, int]:
         method, pattern, step = parts
@@ -46,7 +54,8 @@ def _rows(found: dict[str, Amount], columns: list[str], digits: int) -> list[lis
     def cell(amount: Amount | None) -> str:
         if amount is None:
             return ""
-        return limited(amount) if amount.held is False else f"{amount.value:.{digits}f}"
+        text = limited(amount) if amount.held is False else f"{amount.value:.{digits}f}"
+        return text + "†" * (amount.name in older)
 
     names = (name.removesuffix(": packed") for name in found if name.endswith(": packed"))
     rows = []
@@ -54,13 +63,15 @@ def _rows(found: dict[str, Amount], columns: list[str], digits: int) -> list[lis
         (method, pattern, step), name = parts, "-".join(filter(None, parts))
         cells = [cell(found.get(f"{name}: {column}")) for column in columns]
         rows.append([_METHODS[method] + _STEPS[step], _PATTERNS[pattern], *cells])
-    return rows
+    text = table(headings, rows, *entries)
+    return text + "\n† marks a figure from older code." * ("†" in text)
 
 
 def perplexity(runs: Runs) -> str:
     found, entries = scores(runs, "perplexity")
-    rows = _rows(found, ["packed", "other", "fine-tuned"], 2)
-    text = table(["GPT-2", *_HEADINGS, "After a short fine-tune"], rows, *entries)
+    headings = ["GPT-2", *_HEADINGS, "After a short fine-tune"]
+    text = _table(runs, "perplexity", headings, ["packed", "other", "fine-tuned"])
+    found = {name: one for name, one in found.items() if name not in _older(entries)}
     notes = []
     if gap := found.get("the largest gap to a twin"):
         notes.append(
@@ -76,9 +87,8 @@ def other_models(runs: Runs) -> str:
     for suite in dict.fromkeys(entry.suite for entry in runs.entries):
         measure, _, model = suite.partition(", ")
         if model and measure in ("perplexity", "agreement"):
-            found, entries = scores(runs, suite)
-            rows = _rows(found, ["packed", "other"], 2 if measure == "perplexity" else 3)
-            parts.append(table([f"{model}, {measure}", *_HEADINGS], rows, *entries))
+            headings = [f"{model}, {measure}", *_HEADINGS]
+            parts.append(_table(runs, suite, headings, ["packed", "other"]))
     if not parts:
         raise NotRun("run on another model")
     return "\n\n".join(parts)

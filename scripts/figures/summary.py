@@ -69,7 +69,12 @@ def _experts(runs: Runs) -> Iterator[list[str]]:
     if cases := starting(entry, "FP8"):
         products = spread(starting(entry, "products, FP8"))
         speeds = [f"{products}, products alone" if products else _UNKNOWN, spread(cases)]
-        yield ["Serving a mixture of experts", *speeds, _UNKNOWN, machine(entry)]
+        yield [
+            "Serving experts, beside torch's and transformers' own",
+            *speeds,
+            _UNKNOWN,
+            machine(entry),
+        ]
 
 
 def _perplexity(runs: Runs) -> str:
