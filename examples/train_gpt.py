@@ -272,7 +272,7 @@ def parse() -> argparse.Namespace:
     for name, default in SIZES.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--activations", nargs="+", choices=[*LIMITS, "gelu"], default=[*LIMITS])
-    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 6e-3, 12e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1.5e-3, 3e-3, 6e-3])
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--data", type=Path, help="a folder of .py files")
     parser.add_argument(
