@@ -110,9 +110,10 @@ enum class Encoding : int {
   kPlain,  ///< The values, x and y share one dtype.
   kFp8,    ///< An `fp8::Matrix` times an `fp8::Packed`, each with one scale.
 
-  /// kTwoFour values in kFloat8 with a scale for each row, as `quantise_rows` makes them. The
-  /// product rounds each token of x by the same rule, and y = sum * token's scale * row's scale +
-  /// bias. A token with an Inf or NaN gives NaN throughout, and touches no other.
+  /// kTwoFour values in kFloat8 with a scale for each row, as `quantise_rows` makes them, so
+  /// with zero in spare slots. The product rounds each token of x by the same rule, and y = sum *
+  /// token's scale * row's scale + bias. A token with an Inf or NaN gives NaN throughout, and
+  /// touches no other.
   kFp8Rows,
 };
 

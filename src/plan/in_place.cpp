@@ -21,18 +21,21 @@ int64_t busy_groups(const Task& task) {
   return std::max<int64_t>(std::llround(groups * (1 - idle)), 1);
 }
 
-/// The columns of tiles that are likely. A group's last is half empty on average.
-int64_t likely_columns(const Task& task, int width) {
+/// The columns of tiles that are likely. A group's last is half empty on average, and groups differ
+/// enough in size that some overflow a narrow tile which would hold their mean.
+int64_t likely_columns(const Task& task, const Tile& tile) {
   const int64_t busy = busy_groups(task);
-  const int64_t full = ceil_div(task.problem.tokens, width);
-  return task.is_grouped() ? std::max(busy, full + busy / 2) : full;
+  const int64_t full = ceil_div(task.problem.tokens, tile.tokens);
+  if (!task.is_grouped()) return full;
+  return std::max(busy, full + busy / 2) + (tile.is_narrow() ? std::min(busy, full) / 2 : 0);
 }
 
 Schedule schedule_with(const Task& task, const Setting& setting, int64_t columns) {
-  const int64_t rows = ceil_div(task.features(), kTileRows);
+  const int height = kTiles.at(setting.tile).rows();
+  const int64_t rows = ceil_div(task.features(), height);
   require(rows * columns <= kMaxExtent / kMostCluster, "a result of ", task.problem.tokens, " x ",
           task.features(), " is too large for one call");
-  return Schedule::of(rows, columns, kBandRows / kTileRows, setting.sharing, setting.parts);
+  return Schedule::of(rows, columns, ceil_div(kBandRows, height), setting.sharing, setting.parts);
 }
 
 /// The padded copies of the values and the bits.
@@ -74,8 +77,9 @@ bool can_run(const Task& task, const Setting& setting) {
 bool is_plausible(const Task& task, const Setting& setting) {
   const int64_t tokens = ceil_div(task.problem.tokens, busy_groups(task));
   const int64_t most_tokens = smaller(task.problem.tokens, 4 * tokens);
-  const int width = kTiles.at(setting.tile).tokens;
-  const int64_t tiles = ceil_div(task.features(), kTileRows) * likely_columns(task, width);
+  const Tile tile = kTiles.at(setting.tile);
+  const int width = tile.tokens;
+  const int64_t tiles = ceil_div(task.features(), tile.rows()) * likely_columns(task, tile);
   return width < std::max<int64_t>(2 * most_tokens, 16) && (width >= 128 || tokens <= 4 * width) &&
          (setting.sharing != Sharing::kWeights || tokens > width) &&
          (setting.parts == 1 || tiles * setting.parts <= 3 * int64_t{task.target.multiprocessors});
@@ -90,40 +94,47 @@ int resident_clusters(const Target& target, const Tile& tile, int cluster) {
   return std::max(count * target.multiprocessors / 132, 1);
 }
 
-/// Fitted to an H100, like the two below.
+/// Fitted to an H100, like the three below.
 double chunk_microseconds(const Task& task, const Tile& tile, const Schedule& schedule) {
   const double element = is_quantised(task) ? 1 : 2;
   const double crowd =
       static_cast<double>(schedule.jobs()) * schedule.cluster() / task.target.multiprocessors;
   if (tile.is_narrow()) {
     const double bytes =
-        kTileRows * (128 * element + 32) + (tile.rounds ? 0 : 256 * element * tile.tokens);
-    return (0.41 + 0.11 * bytes / 20480) * (1 + 0.68 * std::min(crowd, 2.0));
+        tile.rows() * (128 * element + 32) + (tile.rounds ? 0 : 256 * element * tile.tokens);
+    const double alone = 0.036 + 0.248 * bytes / 20480 + 0.0009 * tile.tokens;
+    return alone * (1 + 0.42 * std::min(crowd, 2.0) + (crowd > 1 ? 0.93 : 0));
   }
-  return (0.59 + 0.0025 * tile.tokens * element) * (schedule.sharers() > 1 ? 0.94 : 1);
+  const double alone = (is_quantised(task) ? 0.03 : 0) + (0.187 + 0.00191 * tile.tokens) * element;
+  const double traffic = schedule.sharing == Sharing::kWeights ? 0.2 : 0.32;
+  return alone * (0.08 + 0.46 * tile.slabs) * (1 + traffic * std::min(crowd, 1.0));
 }
 
 double rounding_microseconds(const Task& task, const Tile& tile) {
   const auto elements = static_cast<double>(task.problem.tokens * task.pattern.cols);
-  return !is_quantised(task) ? 0 : tile.rounds ? 0.04e-3 * elements : 1.2 + 0.6e-6 * elements;
+  return !is_quantised(task) ? 0 : tile.rounds ? 0.081e-3 * elements : 1.55 + 0.7e-6 * elements;
+}
+
+/// A job's sums, from the last MMA until they are written.
+double ending_microseconds(const Task& task, const Tile& tile, int parts) {
+  const int64_t tokens = smaller(ceil_div(task.problem.tokens, busy_groups(task)), tile.tokens);
+  const double sums = static_cast<double>(tokens) * tile.slabs / 2;
+  return parts > 1 ? 0.39 * parts + (is_quantised(task) ? 0.0135 : 0.0177) * sums : 0.011 * sums;
 }
 
 double hopper_microseconds(const Task& task, const Setting& setting) {
   const Tile tile = kTiles.at(setting.tile);
-  const Schedule schedule = schedule_with(task, setting, likely_columns(task, tile.tokens));
+  const Schedule schedule = schedule_with(task, setting, likely_columns(task, tile));
   const int places = resident_clusters(task.target, tile, schedule.cluster());
   const auto waves = static_cast<double>(ceil_div(schedule.jobs(), places));
   const double running = waves * static_cast<double>(ceil_div(chunks_of(task), setting.parts)) *
                          chunk_microseconds(task, tile, schedule);
   const auto read = static_cast<double>(busy_groups(task) * task.features() * task.pattern.cols);
-  const double streaming = task.moving(read * (is_quantised(task) ? 0.625 : 1.125)) * 1.16;
-  const auto tokens =
-      static_cast<double>(smaller(ceil_div(task.problem.tokens, busy_groups(task)), tile.tokens));
-  const double ending =
-      setting.parts > 1 ? 0.12 + 0.21 * setting.parts + 0.017 * tokens : 0.0086 * tokens;
+  const double streaming = task.moving(read * (is_quantised(task) ? 0.625 : 1.125)) * 0.62;
+  const double ending = ending_microseconds(task, tile, setting.parts);
   // The two limits overlap, but not wholly.
   const double overlapped = std::pow(std::pow(running, 4) + std::pow(streaming, 4), 0.25);
-  return 1.7 + rounding_microseconds(task, tile) + overlapped + waves * ending;
+  return 1.15 + rounding_microseconds(task, tile) + overlapped + waves * ending;
 }
 
 std::optional<Estimate> estimate_hopper(const Task& task, int number) {
@@ -141,7 +152,7 @@ std::optional<Estimate> estimate_hopper(const Task& task, int number) {
 
 std::string describe_hopper(const Target& /*target*/, int number) {
   const auto [tile, sharing, parts] = Setting::of(number);
-  return "hopper in place " + std::to_string(kTileRows) + "x" +
+  return "hopper in place " + std::to_string(kTiles.at(tile).rows()) + "x" +
          std::to_string(kTiles.at(tile).tokens) + suffix_of(sharing) +
          (kTiles.at(tile).rounds ? " rounding x" : "") +
          (parts > 1 ? " split " + std::to_string(parts) : "");

@@ -9,8 +9,6 @@
 
 namespace thinly::cuda::two_four::in_place {
 
-inline constexpr int kTileRows = 128;
-
 /// Jobs divide the depth at multiples of this.
 inline constexpr int kChunkCols = 256;
 
@@ -22,17 +20,21 @@ struct Tile {
   int tokens;
   int row_bytes;        ///< The values of one row in a step.
   bool rounds = false;  ///< FP8: the block rounds x itself, which spares a launch.
+  int slabs = 2;        ///< Of 64 rows, one for each consumer.
+
+  constexpr int rows() const { return 64 * slabs; }
 
   /// Two blocks of a narrow tile share a multiprocessor.
   constexpr bool is_narrow() const { return tokens <= 32; }
 
   /// Whether a block may take several jobs, and send each out behind the next one's MMAs.
-  constexpr bool may_persist() const { return tokens >= 64; }
+  constexpr bool may_persist() const { return tokens >= 64 && slabs == 2; }
 };
 
+/// The last fills the card where tiles of 128 rows would leave a quarter of it idle.
 inline constexpr std::array kTiles = {Tile{8, 128, true}, Tile{8, 128},  Tile{16, 128},
                                       Tile{32, 128},      Tile{64, 128}, Tile{128, 128},
-                                      Tile{192, 64},      Tile{256, 64}};
+                                      Tile{192, 64},      Tile{256, 64}, Tile{128, 64, false, 3}};
 
 struct Setting {
   int tile;

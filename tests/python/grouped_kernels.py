@@ -37,13 +37,13 @@ def stored(weight, mask, spare=torch.nan):
 
 
 def random_stack(shape, device, dtype, fp8=False, bias=True, kept=1.0):
-    """A stack of (groups, out, in) with NaN in its spare slots, and its weight in fp64."""
+    """A stack of (groups, out, in) and its weight in fp64. Spare slots are NaN, but for FP8's."""
     count, rows, cols = shape
     order = torch.rand(count, rows, -(-cols // 4), 4, device=device).argsort(-1)
     mask = (order < 2).flatten(2)[..., :cols] & (torch.rand(shape, device=device) <= kept)
     weight = torch.randn(shape, device=device)
     weight = (weight * 50).to(FP8).float() if fp8 else (weight / max(cols, 1) ** 0.5).to(dtype)
-    bitmask, values = stored(weight, mask)
+    bitmask, values = stored(weight, mask, 0 if fp8 else torch.nan)
     scales = (torch.rand(count, rows, device=device) + 0.5) / 500 if fp8 else None
     of_rows = torch.randn(count, rows, device=device).to(dtype) if bias else None
     exact = (weight * mask).double() * (scales[..., None] if fp8 else 1)

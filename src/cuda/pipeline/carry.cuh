@@ -18,10 +18,9 @@ __device__ __forceinline__ bool carry_is_due(unsigned step) {
   return step > 0 && step % (kCarryCols / kCols) == 0;
 }
 
-template <int kSlabs, int kCount>
+template <int kSlabs, int kCount, bool kWhole = kSlabs* kCount <= 64>
 class Carry {
   using Sums = float[kSlabs][kCount];
-  static constexpr bool kWhole = kSlabs * kCount <= 64;
 
  public:
   /// No MMA may be in flight, here or in `give_back`.

@@ -81,10 +81,10 @@ struct Ring {
   Barrier full[kSlots];
   Barrier empty[kSlots];
 
-  __device__ __forceinline__ void init(int cluster) {
+  __device__ __forceinline__ void init(int cluster, int consumers = kConsumers) {
     for (int slot = 0; slot < kSlots; ++slot) {
       full[slot].init(1);
-      empty[slot].init(kConsumers * cluster);
+      empty[slot].init(consumers * cluster);
     }
   }
 

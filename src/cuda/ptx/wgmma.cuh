@@ -147,6 +147,22 @@ struct Transposes<fp8::E4m3, false> {
   static constexpr char kText[] = " ";
 };
 
+/// A copy that ptxas cannot merge with its source. It runs MMAs one at a time if a later one's
+/// metadata is made while they are in flight.
+__device__ __forceinline__ uint32_t own_copy(uint32_t metadata) {
+  asm volatile("mul.lo.u32 %0, %0, %1;" : "+r"(metadata) : "r"(gridDim.z));
+  return metadata;
+}
+
+/// A sparse MMA reads its metadata after it is issued, and across a branch ptxas forgets that. Call
+/// this after the MMA's wait: a store that never happens keeps the register until then.
+__device__ __forceinline__ void keep_until_here(uint32_t metadata) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 4; @p st.volatile.shared.b32 [%1], %0;}"
+               :
+               : "r"(metadata), "r"(gridDim.z)
+               : "memory");
+}
+
 /// d (+)= a b, for a 2:4 `a` of 64 rows and a dense `b` of 2 kCount columns, over 64 bytes of b's
 /// depth. In 16 bits, kSelector picks the two threads of each four whose `metadata` is read.
 template <class T, int kSelector, bool kTransposedB, int kCount>

@@ -155,7 +155,8 @@ class Mainloop {
 #pragma unroll 1
     for (int step = 2; step <= args_.steps; step += 2) {
       next_step(odd, false);
-      if (step < args_.steps) next_step(even, long_sum && carry_is_due<fp8::kRecordCols>(step));
+      if (step == args_.steps) break;
+      next_step(even, long_sum && carry_is_due<fp8::kRecordCols>(step));
     }
     ptx::wgmma_wait<0>();
     release(position.slot);

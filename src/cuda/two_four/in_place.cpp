@@ -19,13 +19,12 @@ struct WeightRows {
 };
 
 WeightRows weight_rows(const Context& context, const Task& task, const LinearCall& call,
-                       Workspace& room) {
+                       Workspace& room, int job_rows = 1) {
   const auto padded = [&](const void* data, int64_t stored, int64_t read) {
     const ByteRows rows = {static_cast<const std::byte*>(data), task.pattern.rows, stored};
     if (stored == read) return rows;
     auto* copy = take<std::byte>(room, rows.rows * read);
-    pad_rows(context, rows, copy, read,
-             {call.groups, static_cast<int>(call.x.rows), 2 * kTileRows});
+    pad_rows(context, rows, copy, read, {call.groups, static_cast<int>(call.x.rows), job_rows});
     return ByteRows{copy, rows.rows, read};
   };
   const RowBytes stored = RowBytes::stored(task);
@@ -48,10 +47,10 @@ void in_place_linear(const Context& context, const Task& task, const LinearCall&
   const Setting setting = Setting::of(call.plan.setting);
   const Tile tile = kTiles.at(setting.tile);
   const bool quantised = call.encoding == Encoding::kFp8Rows;
-  const int box_rows = kTileRows / (setting.sharing == Sharing::kWeights ? 2 : 1);
+  const int box_rows = tile.rows() / (setting.sharing == Sharing::kWeights ? 2 : 1);
   const int box_tokens = tile.tokens / (setting.sharing == Sharing::kX ? 2 : 1);
   Workspace room = call.workspace;
-  const WeightRows w = weight_rows(context, task, call, room);
+  const WeightRows w = weight_rows(context, task, call, room, 2 * tile.rows());
   Operands operands = {
       .values = byte_tensor_map(w.values, w.values.bytes, box_rows, tile.row_bytes),
       .bits = byte_tensor_map(w.bits, w.bits.bytes, box_rows, kChunkCols / 8),

@@ -65,9 +65,9 @@ struct Metadata {
   }
 };
 
-/// Zeroes the spare slots among a warp's 16 rows of kRowBytes, which are swizzled over that width.
-/// `bits` is where the first row's bits for these columns begin.
-template <bool kFp8, int kRowBytes>
+/// Zeroes the spare slots among a warp's 16 rows of kRowBytes in 16 bits, which are swizzled over
+/// that width. `bits` is where the first row's bits for these columns begin.
+template <int kRowBytes>
 __device__ __forceinline__ void clear_spare_slots(std::byte* values, const std::byte* bits) {
   constexpr int kVectors = kRowBytes / kVectorBytes;
 #pragma unroll 1
@@ -75,11 +75,7 @@ __device__ __forceinline__ void clear_spare_slots(std::byte* values, const std::
     const int vector = (i ^ i / 8) % kVectors;
     const std::byte* row_bits = bits + i / kVectors * kChunkBitsBytes;
     uint4& groups = reinterpret_cast<uint4*>(values)[i];
-    if constexpr (kFp8) {
-      clear_spare_bytes(groups, reinterpret_cast<const uint32_t*>(row_bits)[vector]);
-    } else {
-      two_four::clear_spare_slots(groups, reinterpret_cast<const uint16_t*>(row_bits)[vector]);
-    }
+    two_four::clear_spare_slots(groups, reinterpret_cast<const uint16_t*>(row_bits)[vector]);
   }
 }
 

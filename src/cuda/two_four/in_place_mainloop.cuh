@@ -4,8 +4,9 @@
 // tile's rows of values, swizzled, and then x in boxes of 128 bytes a token. A step's bits are too
 // narrow for the TMA, so they come for a whole chunk of 256 columns, into buffers behind the slots.
 //
-// Roles. One producer thread fills the ring. Two consumer warpgroups multiply 64 rows each by all
-// the tokens. On a wide tile they take turns, so that one's MMAs run while the other prepares.
+// Roles. One producer thread fills the ring. Two or three consumer warpgroups multiply 64 rows each
+// by all the tokens. On a wide tile two take turns, so that one's MMAs run while the other
+// prepares.
 //
 // Barriers. The buffers have none of their own. A chunk's first step brings the next chunk's bits,
 // so that they become metadata behind this chunk's MMAs. A job's first step brings its own too.
@@ -20,9 +21,6 @@
 #include "cuda/two_four/in_place_launch.h"
 
 namespace thinly::cuda::two_four::in_place {
-
-inline constexpr int kConsumerThreads = kConsumers * kGroupThreads;
-inline constexpr int kConsumerWarps = kConsumers * kGroupWarps;
 
 template <class C>
 class Mainloop;
@@ -41,6 +39,9 @@ struct Shape {
   static constexpr bool kNarrow = kTile.is_narrow();
   static constexpr bool kRounds = kTile.rounds;
   static constexpr int kSlabs = 1;
+  static constexpr int kRows = kTile.rows();
+  static constexpr int kConsumerThreads = kTile.slabs * kGroupThreads;
+  static constexpr bool kTakesTurns = !kNarrow && kTile.slabs == 2;
   static constexpr int kTokens = kTile.tokens;
   static constexpr int kRowBytes = kTile.row_bytes;
 
@@ -48,9 +49,9 @@ struct Shape {
   static constexpr int kStepMmas = kRowBytes / 32;
   static constexpr int kStepBoxes = kRounds ? 0 : kStepMmas / 2;
   static constexpr int kBoxBytes = kTokens * kBoxRowBytes;
-  static constexpr int kValueBytes = kTileRows * kRowBytes;
+  static constexpr int kValueBytes = kRows * kRowBytes;
   static constexpr int kSlotBytes = kValueBytes + kStepBoxes * kBoxBytes;
-  static constexpr int kBufferBytes = kTileRows * kChunkBitsBytes;
+  static constexpr int kBufferBytes = kRows * kChunkBitsBytes;
 
   /// Behind the buffers lies all of an x that the block has rounded, or else the groups' table.
   static constexpr int kResidentBytes = kRounds ? kTokens * kMostRoundedCols : sizeof(GroupTable);
@@ -102,16 +103,16 @@ class Mainloop {
   /// waits for the previous kernel as late as it can.
   __device__ __forceinline__ void start() {
     if (threadIdx.x == 0) {
-      ring_.init(sharers());
+      ring_.init(sharers(), C::kRows / kRecordSide);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
-    } else if (threadIdx.x == kConsumerThreads) {
+    } else if (threadIdx.x == C::kConsumerThreads) {
       fetch_early();
     } else if (is_grouped() && threadIdx.x / kWarpThreads == 1) {
       ptx::wait_for_previous_kernel();
       fill<C::kTokens>(table(), args_.ends, args_.groups, args_.tokens);
     }
     sharers() > 1 ? cluster_sync() : __syncthreads();
-    if (!C::kNarrow && threadIdx.x / kGroupThreads == 1) pass_turn(1);
+    if (C::kTakesTurns && threadIdx.x / kGroupThreads == 1) pass_turn(1);
   }
 
   __device__ __forceinline__ int sharers() const { return args_.schedule.sharers(); }
@@ -141,8 +142,8 @@ class Mainloop {
                      : GroupTile{args_.schedule.tile(job, rank_), 0, {0, args_.tokens}};
     const int job_tokens =
         args_.schedule.sharing == Sharing::kWeights ? 2 * C::kTokens : C::kTokens;
-    return {tile.row * kConsumers, tokens.first + tile.column * C::kTokens, tokens.last,
-            group * args_.features + tile.row * kTileRows, tokens.size() <= job_tokens};
+    return {tile.row * (C::kRows / kRecordSide), tokens.first + tile.column * C::kTokens,
+            tokens.last, group * args_.features + tile.row * C::kRows, tokens.size() <= job_tokens};
   }
 
   /// The producer's part of a job. Of an operand that is shared, each block loads half for both.
@@ -188,26 +189,43 @@ class Mainloop {
     const int count = chunks().size();
     // Rows past the edge have no bits. They are given some, to spare them the clearing.
     const uint32_t filler = place.row + 16 * warp < args_.rows ? 0 : 0x33333333;
-    Carry<1, C::kTokens / 2> carry;
+    Carry<1, C::kTokens / 2, C::kRows * C::kTokens <= 128 * 128> carry;
 #pragma unroll
     for (int i = 0; i < C::kTokens / 2; ++i) sums[0][i] = 0;
     ptx::pin(sums[0]);
     ring_.wait(position);
-    Metadata next = Metadata::hoping_for_full(thread_bits<C::kFp8>(warp_bits(warp)), filler);
+    // In FP8 spare slots hold zero.
+    const auto convert = [&](const uint4& bits) {
+      return C::kFp8 ? Metadata::of_any(bits) : Metadata::hoping_for_full(bits, filler);
+    };
+    Metadata next = convert(thread_bits<C::kFp8>(warp_bits(warp)));
+    // A warp's own instructions bound a chunk's time, so what is rare stays out of the inner loop.
 #pragma unroll 1
-    for (int chunk = 0; chunk < count; ++chunk) {
-      if (C::kFp8 && carry_is_due<kChunkCols>(chunk)) carry.take_from(sums);
-      const Metadata metadata = next.has_spare ? clear_chunk(position, warp) : next;
-      chunk_.advance();
-      ring_.wait(position);
-      // After the last chunk these are not bits, and go unused.
-      const uint4 bits = thread_bits<C::kFp8>(warp_bits(warp));
-      int busy_slot = 0;
-      issue<0>(consumer, chunk, position, busy_slot, metadata.words, sums[0]);
-      // The branch keeps this work out from between the MMAs, where it would hold them up.
-      if (chunk + 1 < count) next = Metadata::hoping_for_full(bits, filler);
-      ptx::wgmma_wait<0>();
-      release(busy_slot);
+    for (int chunk = 0; chunk < count;) {
+      if constexpr (C::kFp8) {
+        if (chunk > 0) carry.take_from(sums);
+      } else if (next.has_spare) {
+        next = clear_chunk(position, warp);
+      }
+      const int end = C::kFp8 ? smaller(chunk + kCarryCols / kChunkCols, count) : count;
+      uint32_t metadata[4];
+#pragma unroll 1
+      do {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) metadata[i] = ptx::own_copy(next.words[i]);
+        chunk_.advance();
+        ring_.wait(position);
+        // After the last chunk these are not bits, and go unused.
+        const uint4 bits = thread_bits<C::kFp8>(warp_bits(warp));
+        int busy_slot = 0;
+        issue<0>(consumer, chunk, position, busy_slot, metadata, sums[0]);
+        // The branch keeps this work out from between the MMAs, where it would hold them up.
+        if (chunk + 1 < count) next = convert(bits);
+        ptx::wgmma_wait<0>();
+        release(busy_slot);
+      } while (++chunk < end && !next.has_spare);
+#pragma unroll
+      for (const uint32_t word : metadata) ptx::keep_until_here(word);
     }
     ptx::pin(sums[0]);
     if (C::kFp8 && count > kCarryCols / kChunkCols) carry.give_back(sums);
@@ -266,7 +284,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ int skipped_rows() const {
-    return args_.schedule.sharing == Sharing::kWeights ? (rank_ & 1) * kTileRows / 2 : 0;
+    return args_.schedule.sharing == Sharing::kWeights ? (rank_ & 1) * C::kRows / 2 : 0;
   }
 
   /// The kernel before this one may yet write the weights, so their first chunk goes only as far as
@@ -292,9 +310,8 @@ class Mainloop {
 #pragma unroll 1
     for (int step = 0; step < C::kChunkSteps; ++step, position.advance()) {
       ring_.wait(position);
-      clear_spare_slots<C::kFp8, C::kRowBytes>(
-          slot(position) + 16 * warp * C::kRowBytes,
-          warp_bits(warp) + step * (kChunkBitsBytes / C::kChunkSteps));
+      clear_spare_slots<C::kRowBytes>(slot(position) + 16 * warp * C::kRowBytes,
+                                      warp_bits(warp) + step * (kChunkBitsBytes / C::kChunkSteps));
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
@@ -317,7 +334,7 @@ class Mainloop {
                                        8 * kBoxRowBytes, ptx::Swizzle::k128Bytes) +
                    (C::kRounds ? chunk * C::kTokens * kChunkCols : offset);
     if constexpr (kStep > 0) ring_.wait(position);
-    if constexpr (!C::kNarrow && kStep % kTurnSteps == 0) await_turn(consumer);
+    if constexpr (C::kTakesTurns && kStep % kTurnSteps == 0) await_turn(consumer);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < C::kStepMmas; ++i) {
@@ -326,7 +343,7 @@ class Mainloop {
           true);
     }
     ptx::wgmma_commit();
-    if constexpr (!C::kNarrow && (kStep + 1) % kTurnSteps == 0) pass_turn(consumer);
+    if constexpr (C::kTakesTurns && (kStep + 1) % kTurnSteps == 0) pass_turn(consumer);
     if constexpr (kStep > 0) {
       ptx::wgmma_wait<1>();
       release(busy_slot);
@@ -339,11 +356,11 @@ class Mainloop {
   }
 
   __device__ __forceinline__ static void await_turn(int consumer) {
-    ptx::sync_at<kConsumerThreads>(2 + consumer);
+    ptx::sync_at<C::kConsumerThreads>(2 + consumer);
   }
 
   __device__ __forceinline__ static void pass_turn(int consumer) {
-    ptx::arrive_at<kConsumerThreads>(3 - consumer);
+    ptx::arrive_at<C::kConsumerThreads>(3 - consumer);
   }
 
   __device__ __forceinline__ void release(int slot) {
