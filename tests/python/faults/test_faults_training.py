@@ -29,7 +29,10 @@ def needed_products(needs):
 def test_every_choice_of_gradients_computes_just_those(device, kind):
     subject = Subject(kind, device)
     x, grad = subject.operands()
-    expected = subject.check(x, grad)
+    subject.check(x, grad)
+    # While calls are recorded a small layer's products run one by one, and add in another order.
+    with Calls():
+        expected = subject.step(x, grad)
     leaves = {"x": x, **dict(subject.layer.named_parameters())}
     for choice in itertools.product([False, True], repeat=len(leaves)):
         needs = dict(zip(leaves, choice, strict=True))
@@ -42,11 +45,7 @@ def test_every_choice_of_gradients_computes_just_those(device, kind):
             if y.requires_grad:
                 y.backward(grad)
         for name, leaf in leaves.items():
-            if name == "values" and needs[name] and leaf.is_cuda and sum(choice) == 1:
-                # Alone it has a kernel of its own, which adds in another order than the joint one.
-                torch.testing.assert_close(leaf.grad, expected[name], rtol=2**-10, atol=1e-4)
-            else:
-                assert torch.equal(leaf.grad, expected[name]) if needs[name] else leaf.grad is None
+            assert torch.equal(leaf.grad, expected[name]) if needs[name] else leaf.grad is None
         products, sums = calls.products_and_sums()
         biases = sum(needs[name] for name in needs if name.endswith("bias"))
         # A bias's gradient may be a thin product.
