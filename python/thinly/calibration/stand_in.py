@@ -24,11 +24,8 @@ from thinly.layers import (
     multiply_experts,
     operand_of,
 )
-from thinly.weights import TwoFourPattern, rounded_rows, widened
 
 _EXPERTS_INPUTS = "hidden_states", "top_k_index", "top_k_weights"
-# A block's error shows less of what rounding costs than the model's output does.
-_ROUNDING_GAIN = 2.0
 
 
 class StandIn:
@@ -143,19 +140,9 @@ class StandIn:
         if layer in self.choices:
             weight = self.weights[layer] if layer in self.weights else self.expand(layer)
             bias = self._biases[layer]
-            trains = weight.requires_grad and torch.is_grad_enabled()
-            if trains and isinstance(self.choices[layer].pattern, TwoFourPattern):
-                x = _with_rounding_error(x)
             # A weight that is in training is wider than the model.
             own, args, kwargs = F.linear, (x.to(weight.device), weight.to(x.dtype), bias), {}
         if not self._narrow or torch.is_autocast_enabled(x.device.type):
             return own(*args, **kwargs)
         with narrowed(x):
             return own(*args, **kwargs).to(x.dtype)
-
-
-def _with_rounding_error(x: Tensor) -> Tensor:
-    """A 2:4 layer may be quantised later, so it learns to bear the rounding of its input to FP8."""
-    exact = x.detach().reshape(x.shape[:-1].numel(), x.shape[-1])
-    error = widened(*rounded_rows(exact), x.dtype).sub_(exact)
-    return x.add(error.view(x.shape), alpha=_ROUNDING_GAIN)

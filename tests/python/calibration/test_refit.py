@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import thinly
 from test_calibration import Network, backwards, chain, correlated, pruned, skips, twice
 from thinly import Refit, SparseGPT, Wanda
-from thinly.calibration import fitting, stand_in
+from thinly.calibration import fitting
 
 ALL = pytest.mark.parametrize("method", [Wanda, SparseGPT, Refit])
 
@@ -113,24 +113,6 @@ def test_training_changes_only_kept_weights(device, dtype, mode, untrained):
     assert all(p.grad is None and p.dtype == dtype for p in model.parameters())
     assert torch.equal(model.blocks[1].up.bias, dense.blocks[1].up.bias)
     assert {layer.format for layer in thinly.report(model).layers} == {"2:4"}
-
-
-def test_only_a_two_four_layer_learns_to_bear_rounded_inputs(monkeypatch):
-    # Two large inputs cancel, which their rounding errors do not.
-    dense, x = nn.Sequential(nn.Linear(16, 32, bias=False)), torch.randn(8, 256, 16)
-    x[..., 0] *= 10
-    x[..., 4] = 0.9 * x[..., 0]
-    dense[0].weight.data *= 0.1
-    dense[0].weight.data[:, 0], dense[0].weight.data[:, 4] = 0.18, -0.2
-    errors, unstructured = [], []
-    for gain in (stand_in._ROUNDING_GAIN, 0):
-        monkeypatch.setattr(stand_in, "_ROUNDING_GAIN", gain)
-        model = pruned_copy(dense, Refit("2:4", 16), list(x))
-        thinly.quantize(rounded := copy.deepcopy(model), "fp8")
-        errors.append(error_of(rounded, model, x))
-        unstructured.append(pruned_copy(dense, Refit(0.5), list(x))[0].values)
-    assert errors[0] < 0.6 * errors[1]
-    assert torch.equal(*unstructured)
 
 
 @pytest.mark.parametrize("rate", [100.0, float("inf")])
