@@ -20,12 +20,11 @@ _ROWS = [
     ("Unstructured 80%, one token's output", "cpu", r".*, 1 token"),
     ("Real pruned networks' outputs, in the mean", "cpu", r"DLMC.*"),
     ("DistilBERT at 90%, inference", "encoder", r".*"),
-    ("A registered operator on 8 x 8", "registry", r".*"),
 ]
 
 
 def cpu_layers(runs: Runs) -> str:
-    entries = [entry for suite in ("cpu", "encoder", "registry") for entry in runs.every(suite)]
+    entries = [entry for suite in ("cpu", "encoder") for entry in runs.every(suite)]
     processors, rows = list(dict.fromkeys(map(machine, entries))), []
     for words, suite, pattern in _ROWS:
         cells: dict[str, list[Case]] = {name: [] for name in processors}

@@ -33,13 +33,11 @@ def mlps(runs: Runs) -> str:
 
 
 def eager(runs: Runs) -> str:
-    entries = runs.any_of("weak-spots", "step")
+    entry = runs["weak-spots"]
     rows = [
-        [sentence_case(one.name) + age(entry), taken(one), over(one, "dense")]
-        for entry in entries
-        for one in entry.cases
+        [sentence_case(c.name.partition(", forward")[0]), taken(c), over(c)] for c in entry.cases
     ]
-    return table(["Case", "Time", "Over dense"], rows, *entries)
+    return table(["Case", "Time", "Over dense"], rows, entry)
 
 
 def serving(runs: Runs) -> str:
@@ -89,7 +87,7 @@ def experts(runs: Runs) -> str:
 
 
 def few_tokens(runs: Runs) -> str:
-    return _grid(runs["few-tokens"], "Tokens", r"(?P<row>.*), .*, tokens (?P<column>\d+)")
+    return _grid(runs["few-tokens"], "Tokens", r"(?P<row>\d+%), .*, tokens (?P<column>\d+)")
 
 
 def blocks(runs: Runs) -> str:
@@ -112,9 +110,6 @@ _SUMMARIES = [
     ("The same in bf16", "product", r"\d.*", "dense"),
     ("The same", "product", r"\d.*", None),
     ("The same with the portable kernel", "fixed", r"portable product.*", None),
-    ("A pruned 2:4 layer's output", "fixed", r"2:4, forward, \d.*", None),
-    ("Choosing a mask and packing", "tile", r".*", None),
-    ("ViT-L's MLP in plain 2:4, training", "mlp", r".*", None),
     ("Unstructured 50% to 99%, training", "fixed", r"unstructured.*", None),
     ("Blocks of 128 at 90%, training", "block", r".*forward and backward", None),
     ("The block kernel", "block", r"blocks of \d+, \d+%", "Triton BSR"),

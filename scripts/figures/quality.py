@@ -61,6 +61,8 @@ def _table(runs: Runs, suite: str, headings: list[str], columns: list[str]) -> s
     rows = []
     for parts in sorted(([*name.split("-"), "", ""][:3] for name in names), key=order):
         (method, pattern, step), name = parts, "-".join(filter(None, parts))
+        if suite.startswith("agreement") and pattern != "2of4":
+            continue  # The table of int8 has an encoder's other sparsities.
         cells = [cell(found.get(f"{name}: {column}")) for column in columns]
         rows.append([_METHODS[method] + _STEPS[step], _PATTERNS[pattern], *cells])
     text = table(headings, rows, *entries)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cpu import as_good_as_int8
 from markup import age, is_current, limited, machine, over, paragraph, span, spread, table
 from quality import scores
-from runs import NotRun, Runs, amounts, case, fp8_over_bf16, matching, means, starting
+from runs import NotRun, Runs, amounts, fp8_over_bf16, matching, means, starting
 
 from thinly.bench.cases import Amount, Case
 from thinly.bench.suites import SUITES
@@ -25,16 +25,11 @@ def headline(runs: Runs) -> str:
 
 
 def _training(runs: Runs) -> Iterator[list[str]]:
-    if "llama" not in runs:
-        mlp = case(runs["recipes"], "Llama-8B, fused, MVUE, FP8")
-        speeds = [over(mlp, peer) for peer in ("compiled FP8", "compiled")]
-        yield ["Training Llama-8B's MLP", *speeds, "more steps", machine(runs["recipes"])]
-        return
     card = machine(runs["llama"])
     for operand in ("activations", "weights"):
         for step in matching(runs["llama"], f"{WIDE}, {operand}"):
             needed = steps_needed(runs, operand)
-            cost = f"needs {needed.value:.2f}x the steps" if needed else "more steps"
+            cost = f"{needed.value:.2f}x the steps" if needed else "more steps"
             speeds = [over(step, peer) or _UNKNOWN for peer in PEERS]
             yield [f"A Llama training step, sparse {operand}", *speeds, cost, card]
             if needed:
@@ -52,16 +47,11 @@ def _serving(runs: Runs) -> Iterator[list[str]]:
 
 
 def _decoding(runs: Runs) -> Iterator[list[str]]:
-    if "serving" in runs and (steps := starting(runs["serving"], "Llama-8B")):
+    entry = runs["serving"]
+    if steps := starting(entry, "Llama-8B"):
         batches = " and ".join(one.name.rpartition(" ")[2] for one in steps)
         words = f"Decoding with the whole model, batch {batches}"
-        wide = [one.over("dense") for one in steps if "dense" in one.microseconds]
-        speeds = [spread(steps), span(wide) if wide else _UNKNOWN]
-        yield [words, *speeds, "the same", machine(runs["serving"])]
-    else:
-        step = over(case(runs["decode"], "Llama-8B, 2:4, batch 1"))
-        words = "Decoding with Llama-8B, here in bf16"
-        yield [words, _UNKNOWN, step, _perplexity(runs), machine(runs["decode"])]
+        yield [words, spread(steps), _UNKNOWN, "the same", machine(entry)]
 
 
 def _experts(runs: Runs) -> Iterator[list[str]]:
@@ -92,7 +82,7 @@ _WEAKEST = [
     ("A Llama training step", "llama", r".*(weights|activations)"),
     ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
     ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
-    ("Serving 2:4 at the worst of the batch sizes between", "sweep", r".*"),
+    ("Serving 2:4 at other shapes and batch sizes", "sweep", r".*"),
     ("Experts, at the worst shape and batch", "experts", r"(?!products).*"),
     ("Unstructured sparsity on a GPU, at 8 to 32 tokens", "few-tokens", r"\d+%.*"),
 ]

@@ -1,6 +1,6 @@
 """The tables of whole training runs: a step's speed, and the steps that a recipe needs."""
 
-from markup import limited, over, paragraph, ratio, sentence_case, source, table, taken
+from markup import limited, over, ratio, sentence_case, source, table, taken
 from runs import NotRun, Runs, amounts
 
 from thinly.bench.cases import Amount
@@ -59,10 +59,10 @@ def time_to_loss(runs: Runs) -> str:
 
     def cell(each: dict[str, Amount], recipe: str) -> str:
         if (needed := each.get(recipe + _NEEDED)) is None:
-            return "**too far to tell**"
+            return "not measured"
         error = each.get(f"{recipe}: standard error")
         steps = limited(needed) if needed.held is False else f"{needed.value:.2f}x"
-        return steps + (f" ±{error.value:.2f}" if error else "")
+        return steps + (f" ±{error.value:.2f}" if error else ", one seed")
 
     rows = []
     for recipe in dict.fromkeys(name.removesuffix(_NEEDED) for name in names):
@@ -72,9 +72,7 @@ def time_to_loss(runs: Runs) -> str:
     models = (entry.suite.rpartition(" ")[2] for entry in entries)
     columns = [f"Steps with {_ACTIVATIONS.get(model, model)}" for model in models]
     text = table(["Operands in turn", *columns, "Speed to equal loss"], rows)
-    errors = any("standard error" in name for each in found for name in each)
-    note = "± is the standard error over the seeds." if errors else "There is one seed."
-    return f"{text}\n\n{paragraph(f'{note} {source(*entries)}')}"
+    return f"{text}\n\n{source(*entries)}"
 
 
 FIGURES = [llama, time_to_loss]

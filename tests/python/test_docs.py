@@ -261,16 +261,17 @@ def test_a_run_on_another_card_leaves_nothing_of_the_last(remake, tmp_path):
 
 def test_a_run_of_another_version_does_not_pass_for_current(remake, tmp_path):
     page, card = tmp_path / "README.md", results.Machine("A card", "sm_90")
-    page.write_text("".join(f"<!-- figure: {n} -->\n<!-- end -->" for n in ("eager", "floors")))
-    cases = [Case("a case", {"dense": 2, "thinly": 1}, floor=1)]
-    versions = {"step": "0.0.1", "weak-spots": thinly.__version__}
+    page.write_text("".join(f"<!-- figure: {n} -->\n<!-- end -->" for n in ("decode", "floors")))
+    cases = [Case("Llama-8B, a case", {"dense": 2, "thinly": 1}, floor=1)]
+    versions = {"decode": "0.0.1", "serving": thinly.__version__}
     (tmp_path / "benchmarks").mkdir()
     results.record(
         tmp_path / RESULTS,
         [results.Entry(n, card, {"thinly": v}, n, 1, cases, []) for n, v in versions.items()],
     )
     remake(tmp_path, write=True)
-    assert "`weak-spots` on A card. From `step` on A card (older code)." in text_of(page)
+    assert re.findall(r"\| (a case.*?) \|", text_of(page)) == ["a case", "a case (older code)"]
+    assert "`serving` on A card. From `decode` on A card (older code)." in text_of(page)
     assert "On this version, 1 of 1 floors hold. On older code, 1 of 1 held" in text_of(page)
 
 
@@ -291,9 +292,9 @@ def test_the_speed_to_equal_loss_weighs_each_phase_by_its_time(remake, tmp_path)
     )
     remake(tmp_path, write=True)
     assert text_of(page).splitlines()[3:6] == [
-        "| weights | 1.25x | 1.60x |",
-        "| weights 60%, none 40% | 1.10x | 1.30x |",
-        "| activations | 1.05x |  |",
+        "| weights | 1.25x, one seed | 1.60x |",
+        "| weights 60%, none 40% | 1.10x, one seed | 1.30x |",
+        "| activations | 1.05x, one seed |  |",
     ]
 
 
