@@ -53,13 +53,7 @@ def _chat(tokenizer: Any, turns: list[Any]) -> str:
             "the data holds chats, but the tokenizer has no chat template; "
             "use an instruction-tuned model, or plain text"
         )
-    # Arrow gives every turn the keys that any has.
-    messages = [
-        {"role": _ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
-        if "from" in turn
-        else {key: value for key, value in turn.items() if value is not None}
-        for turn in turns
-    ]
+    messages = list(map(_message, turns))
     try:
         text: str = tokenizer.apply_chat_template(messages, tokenize=False)
     except Exception as error:
@@ -67,3 +61,13 @@ def _chat(tokenizer: Any, turns: list[Any]) -> str:
     # A window gets the tokens that open a text in any case.
     opens = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return text.removeprefix(tokenizer.bos_token) if opens else text
+
+
+def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
+    # Arrow gives every turn the keys that any has.
+    own = {key: value for key, value in turn.items() if value is not None}
+    if "from" not in own:
+        return own
+    if "value" not in own or not isinstance(own["from"], str):
+        raise ValueError('a turn of a chat in the data needs a name in "from", and a "value"')
+    return {"role": _ROLES.get(own["from"], own["from"]), "content": own["value"]}

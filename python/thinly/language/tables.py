@@ -130,7 +130,8 @@ def _explained(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = error.__cause__ or error
-        raise ValueError(f"{what}: {str(cause).strip() or type(cause).__name__}") from error
+        words = printable(" ".join(str(cause).split()))
+        raise ValueError(f"{what}: {words or type(cause).__name__}") from error
     finally:
         logging.set_verbosity(level)
 
