@@ -137,8 +137,7 @@ TEST(GpuPlan, FollowsTokensDtypeAndSparsity) {
   const Pattern two_four = sized(Format::kTwoFour, 14336, 4096, 0.5);
   const Pattern ninety = sized(Format::kBitmask, 4096, 4096, 0.1);
   const Pattern blocks = sized(Format::kBlock, 4096, 4096, 0.1, 128);
-  EXPECT_EQ(kernel(two_four, DType::kBFloat16, 16, {Backend::kPortable, 108}),
-            Kernel::kGpuFewTwoFour);
+  EXPECT_EQ(kernel(two_four, DType::kBFloat16, 16, kAmpere), Kernel::kGpuFewTwoFour);
   EXPECT_EQ(kernel(two_four, DType::kBFloat16, 16), Kernel::kHopperInPlace);
   EXPECT_EQ(kernel(two_four, DType::kBFloat16, 8192), Kernel::kHopperInPlace);
   EXPECT_EQ(kernel(ninety, DType::kBFloat16, 1), Kernel::kGpuGaps);
