@@ -37,18 +37,4 @@ THINLY_INLINE constexpr int metadata_index(int row, int col) {
   return row / 16 * 128 + row % 8 * 16 + col / 16 * 4 + row / 8 % 2 * 2 + col / 8 % 2;
 }
 
-/// Writes out the eight columns from `col` of one row of a record.
-template <class T>
-THINLY_INLINE void unpack_eight(const T* values, const uint8_t* metadata, int row, int col,
-                                T (&dense)[8]) {
-  const unsigned positions = metadata[metadata_index(row, col)];
-  const T* kept = values + value_index(row, col);
-  THINLY_UNROLL
-  for (unsigned i = 0; i < 8; ++i) {
-    const unsigned group = positions >> (i / 4 * 4);
-    const T* pair = kept + size_t{i / 4} * 2;
-    dense[i] = (group & 3U) == i % 4 ? pair[0] : (group >> 2 & 3U) == i % 4 ? pair[1] : T{};
-  }
-}
-
 }  // namespace thinly::two_four
