@@ -82,7 +82,7 @@ _WEAKEST = [
     ("A Llama training step", "llama", r".*(weights|activations)"),
     ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
     ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
-    ("Serving 2:4 at other shapes and batch sizes", "sweep", r".*"),
+    ("Serving 2:4 at an awkward batch size, such as 257 tokens", "sweep", r".*"),
     ("Experts, at the worst shape and batch", "experts", r"(?!products).*"),
     ("Unstructured sparsity on a GPU, at 8 to 32 tokens", "few-tokens", r"\d+%.*"),
 ]
