@@ -107,10 +107,12 @@ class Data:
         width = getattr(self._source.config.get_text_config(), "hidden_size", 0)
         if len(rest) < (needed := max(width, lesson_tokens, 2 * _HELD_ONE_IN)):
             use = "--distil-tokens" if needed == lesson_tokens else "this model"
-            raise ValueError(
-                f"{self._path} is too little data: it has {len(rest):,} tokens beside those held "
-                f"out, but {use} needs at least {needed:,}"
+            cause = (
+                f"{self._path} is too little data: {len(rest):,} tokens beside those held out"
+                if stretches is None
+                else f"--samples and --context take only {len(rest):,} tokens"
             )
+            raise ValueError(f"{cause}, but {use} needs at least {needed:,}")
         windows = self._windows(rest)
         taught = language.spread(windows, lessons)
         order = torch.randperm(len(taught), generator=torch.Generator().manual_seed(0))

@@ -222,6 +222,10 @@ def test_an_output_that_appears_meanwhile_is_kept_and_so_is_the_result(run, monk
         ("prune gpt2 --sparsity 0.5 --out out --method magnitude --keep-dense 5%", "needs --data"),
         ("prune gpt2 --sparsity 0.5 --out out --data text.txt --quantize fp8", "--sparsity 2:4"),
         ("prune gpt2 --sparsity 0.5 --out out --data letter.txt", "too little data"),
+        (
+            "prune gpt2 --sparsity 0.5 --out out --data text.txt --samples 1 --context 4",
+            "take only",
+        ),
         ("prune gpt2 --sparsity 0.5 --out out --data text.txt --distil-tokens 999", "least 999"),
         ("eval gpt2 --data text.txt --against llama", "that it was pruned from"),
         ("prune gpt2 --out out", "Missing option '--sparsity'"),
