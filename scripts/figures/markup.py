@@ -82,7 +82,9 @@ def taken(case: Case, variant: str = SUBJECT) -> str:
 
 def limited(amount: Amount) -> str:
     if amount.held is False:
-        return f"**{amount.outcome} (limit {amount.limit:g}{amount.unit})**"
+        limit = f"{amount.limit:g}{amount.unit}"
+        outcome = f"{amount.value:.4g}{amount.unit}" if amount.outcome == limit else amount.outcome
+        return f"**{outcome} (limit {limit})**"
     return amount.outcome
 
 

@@ -80,7 +80,7 @@ def perplexity(runs: Runs) -> str:
             f"A packed model's perplexity is within {limited(gap)} of its masked dense twin's."
         )
     if cost := found.get("refit-2of4 over sparsegpt-2of4: seconds"):
-        notes.append(f"Refit takes {limited(cost)} SparseGPT's processor time.")
+        notes.append(f"Refit takes {limited(cost)} SparseGPT's processor time, on shared cores.")
     return "\n\n".join([text, *map(paragraph, notes)])
 
 
