@@ -3,7 +3,7 @@
 import math
 
 from markup import machine, over, ratio, sentence_case, spread, table
-from runs import NotRun, Runs, amounts, matching
+from runs import Runs, amounts, matching
 
 from thinly.bench.cases import Case
 from thinly.bench.results import Entry
@@ -47,7 +47,8 @@ def int8(runs: Runs) -> str:
     entry = runs["int8"]
     scores, equal = amounts(entry), as_good_as_int8(entry)
     if not (timed := {one.name: one for one in entry.cases}):
-        raise NotRun("case in `int8`")
+        rows = [[sentence_case(n.partition(":")[0]), f"{a.value:.4f}"] for n, a in scores.items()]
+        return f"{table(['Model', 'Agreement'], rows, entry)}\nTheir speeds have not been measured."
 
     def row(words: str, name: str, speeds: list[str]) -> list[str]:
         return [words, f"{scores[f'{name}: agreement'].value:.3f}", *speeds]

@@ -107,10 +107,16 @@ def losses(runs: Runs) -> str:
 def cpu_headline(runs: Runs) -> str:
     entries = runs.every("encoder")
     speeds = spread([one for entry in entries for one in entry.cases])
-    return paragraph(
+    text = (
         f"On a CPU, DistilBERT with random weights at 90% sparsity runs at {speeds} the speed of "
         f"dense fp32, on {' and '.join(map(machine, entries))}."
     )
+    if "int8" in runs:
+        aim, *pruned = runs["int8"].amounts
+        nearest = min(pruned, key=lambda one: abs(one.value - aim.value))
+        sparsity = nearest.name.partition(":")[0].split()[-1]
+        text += f" At int8's quality, the pretrained MiniLM is only about {sparsity} sparse."
+    return paragraph(text)
 
 
 def floors(runs: Runs) -> str:
