@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import cpu
+import equal_loss
 import gpu
 import plots
 import quality
@@ -22,14 +23,13 @@ import summary
 from markup import paragraph
 from runs import NotRun, Runs
 
-import training
 from thinly.bench import results
 
 RESULTS = "benchmarks/results.json"
 REGION = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WRITERS = {
     writer.__name__: writer
-    for module in (cpu, gpu, plots, quality, summary, training)
+    for module in (cpu, equal_loss, gpu, plots, quality, summary)
     for writer in module.FIGURES
 }
 

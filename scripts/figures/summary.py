@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 
 from cpu import as_good_as_int8
+from equal_loss import PEERS, WIDE, steps_needed, to_equal_loss
 from markup import age, is_current, limited, machine, over, paragraph, span, spread, table
 from quality import scores
 from runs import NotRun, Runs, amounts, fp8_over_bf16, matching, means, starting
 
 from thinly.bench.cases import Amount, Case
 from thinly.bench.suites import SUITES
-from training import PEERS, WIDE, steps_needed, to_equal_loss
 
 _UNKNOWN = "not measured"
 

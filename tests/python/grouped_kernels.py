@@ -153,7 +153,10 @@ def check_sort(indices, count):
 def gate_of(gate):
     def clamped(hidden):
         alpha, limit = gate.clamp
-        first, up = hidden[:, ::2].clamp(max=limit), hidden[:, 1::2].clamp(-limit, limit)
+        first, up = hidden[:, ::2], hidden[:, 1::2]
+        # The slope of torch's clamp at the limit itself depends on its version. Here it is one.
+        first = torch.where(first > limit, limit, first)
+        up = torch.where(up.abs() > limit, limit * up.sign(), up)
         return (up + 1) * first * torch.sigmoid(alpha * first)
 
     def on_halves(hidden):
