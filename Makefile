@@ -55,15 +55,16 @@ clean:
 programs:
 	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev nlohmann-json3-dev libxxhash-dev
 
+# Few of the installed modules are ever imported, so Python compiles those as it meets them.
 .venv/tools: | programs
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/ensure-packages.sh python3-venv
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install 'scikit-build-core>=0.11' 'torch>=2.10'
+	$(BIN)/pip install --no-compile 'scikit-build-core>=0.11' 'torch>=2.10'
 	touch $@
 
 # One build serves both the package and the core's tests.
 .venv/installed: .venv/tools pyproject.toml $(NATIVE)
-	$(BIN)/pip install --no-build-isolation --editable '.[dev]' \
+	$(BIN)/pip install --no-compile --no-build-isolation --editable '.[dev]' \
 	  --config-settings=build-dir=$(BUILD) \
 	  --config-settings=cmake.define.THINLY_TESTS=ON \
 	  --config-settings=cmake.define.THINLY_WERROR=$(if $(CI),ON,OFF)
