@@ -94,7 +94,7 @@ int resident_clusters(const Target& target, const Tile& tile, int cluster) {
   return std::max(count * target.multiprocessors / 132, 1);
 }
 
-/// Fitted to an H100, like the three below.
+/// Fitted to an H200, like the three below.
 double chunk_microseconds(const Task& task, const Tile& tile, const Schedule& schedule) {
   const double element = is_quantised(task) ? 1 : 2;
   const double crowd =
