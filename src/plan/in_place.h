@@ -31,10 +31,11 @@ struct Tile {
   constexpr bool may_persist() const { return tokens >= 64 && slabs == 2; }
 };
 
-/// The last fills the card where tiles of 128 rows would leave a quarter of it idle.
-inline constexpr std::array kTiles = {Tile{8, 128, true}, Tile{8, 128},  Tile{16, 128},
-                                      Tile{32, 128},      Tile{64, 128}, Tile{128, 128},
-                                      Tile{192, 64},      Tile{256, 64}, Tile{128, 64, false, 3}};
+/// That of 144 tokens serves counts just past a multiple of 128. The last fills the card where
+/// tiles of 128 rows would leave a quarter of it idle.
+inline constexpr std::array kTiles = {
+    Tile{8, 128, true}, Tile{8, 128},  Tile{16, 128}, Tile{32, 128}, Tile{64, 128},
+    Tile{128, 128},     Tile{144, 64}, Tile{192, 64}, Tile{256, 64}, Tile{128, 64, false, 3}};
 
 struct Setting {
   int tile;

@@ -75,10 +75,10 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
   "%63"
+#define THINLY_NAMES_72 THINLY_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define THINLY_NAMES_88 \
-  THINLY_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87"
+  THINLY_NAMES_72 \
+  ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
 #define THINLY_NAMES_96 \
   THINLY_NAMES_88 \
   ", %88, %89, %90, %91, %92, %93, %94, %95"
@@ -96,7 +96,8 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define THINLY_SUMS_32 THINLY_SUMS_16, THINLY_EIGHT(16), THINLY_EIGHT(24)
 #define THINLY_SUMS_64 \
   THINLY_SUMS_32, THINLY_EIGHT(32), THINLY_EIGHT(40), THINLY_EIGHT(48), THINLY_EIGHT(56)
-#define THINLY_SUMS_88 THINLY_SUMS_64, THINLY_EIGHT(64), THINLY_EIGHT(72), THINLY_EIGHT(80)
+#define THINLY_SUMS_72 THINLY_SUMS_64, THINLY_EIGHT(64)
+#define THINLY_SUMS_88 THINLY_SUMS_72, THINLY_EIGHT(72), THINLY_EIGHT(80)
 #define THINLY_SUMS_96 THINLY_SUMS_88, THINLY_EIGHT(88)
 #define THINLY_SUMS_128 \
   THINLY_SUMS_96, THINLY_EIGHT(96), THINLY_EIGHT(104), THINLY_EIGHT(112), THINLY_EIGHT(120)
@@ -168,13 +169,14 @@ __device__ __forceinline__ void keep_until_here(uint32_t metadata) {
 template <class T, int kSelector, bool kTransposedB, int kCount>
 __device__ __forceinline__ void sparse_wgmma(float (&d)[kCount], Descriptor a, Descriptor b,
                                              uint32_t metadata, bool accumulate) {
-  static_assert(kCount == 88 || kCount == 96 ||
+  static_assert(kCount == 72 || kCount == 88 || kCount == 96 ||
                 (kCount >= 4 && kCount <= 128 && 128 % kCount == 0));
   THINLY_SPARSE_WGMMA(4, 4, 5, 6, 7, 8, 9, 10, 11);
   THINLY_SPARSE_WGMMA(8, 8, 9, 10, 11, 12, 13, 14, 15);
   THINLY_SPARSE_WGMMA(16, 16, 17, 18, 19, 20, 21, 22, 23);
   THINLY_SPARSE_WGMMA(32, 32, 33, 34, 35, 36, 37, 38, 39);
   THINLY_SPARSE_WGMMA(64, 64, 65, 66, 67, 68, 69, 70, 71);
+  THINLY_SPARSE_WGMMA(72, 72, 73, 74, 75, 76, 77, 78, 79);
   THINLY_SPARSE_WGMMA(88, 88, 89, 90, 91, 92, 93, 94, 95);
   THINLY_SPARSE_WGMMA(96, 96, 97, 98, 99, 100, 101, 102, 103);
   THINLY_SPARSE_WGMMA(128, 128, 129, 130, 131, 132, 133, 134, 135);

@@ -1,4 +1,6 @@
 // The host side of the products that read a fixed 2:4 weight where it lies.
+#include <limits>
+
 #include "cuda/dense/operands.h"
 #include "cuda/pipeline/tensor_map.h"
 #include "cuda/runtime.h"
@@ -33,6 +35,12 @@ WeightRows weight_rows(const Context& context, const Task& task, const LinearCal
           padded(call.pattern.bitmask, stored.bits, read.bits)};
 }
 
+/// Where the last tile along one side of y may start, in units that it cannot cut.
+int last_start(const Task& task, int64_t size, int tile, int unit) {
+  const bool moves = !task.is_grouped() && size >= tile && size % unit == 0;
+  return moves ? static_cast<int>((size - tile) / unit) : std::numeric_limits<int>::max();
+}
+
 RoundedTokens rounded(const Context& context, const MatrixView& x, Workspace& room) {
   const int64_t pitch = fp8::row_bytes(x.cols);
   const RoundedTokens tokens = {take<std::byte>(room, x.rows * pitch), pitch,
@@ -48,7 +56,8 @@ void in_place_linear(const Context& context, const Task& task, const LinearCall&
   const Tile tile = kTiles.at(setting.tile);
   const bool quantised = call.encoding == Encoding::kFp8Rows;
   const int box_rows = tile.rows() / (setting.sharing == Sharing::kWeights ? 2 : 1);
-  const int box_tokens = tile.tokens / (setting.sharing == Sharing::kX ? 2 : 1);
+  const bool shares_x = setting.sharing == Sharing::kX;
+  const int box_tokens = shares_x ? tile.tokens / 2 : smaller<int>(tile.tokens, call.y.rows);
   Workspace room = call.workspace;
   const WeightRows w = weight_rows(context, task, call, room, 2 * tile.rows());
   Operands operands = {
@@ -66,6 +75,9 @@ void in_place_linear(const Context& context, const Task& task, const LinearCall&
       .features = static_cast<int>(call.y.cols),
       .tokens = static_cast<int>(call.y.rows),
       .chunks = static_cast<int>(ceil_div(call.x.cols, kChunkCols)),
+      .x_rows = shares_x ? tile.tokens : box_tokens,
+      .last_token = last_start(task, call.y.rows, tile.tokens, 1),
+      .last_slab = last_start(task, call.y.cols, tile.rows(), tile.rows() / tile.slabs),
   };
   if (tile.rounds) {
     operands.unrounded_x = row_major(context, call.x, room);

@@ -24,6 +24,13 @@ struct Operands {
   int features;  ///< The rows of one.
   int tokens;
   int chunks;
+
+  // The TMA takes longer to fill a row past the edge with zeros than to load one. So a box of x has
+  // no more rows than x, and a tile at an edge moves back to overlap its neighbour, whose results
+  // it repeats bit for bit.
+  int x_rows;  ///< That one box, or a pair of shared ones, brings.
+  int last_token;
+  int last_slab;
 };
 
 /// `Operand` is the type of the values.

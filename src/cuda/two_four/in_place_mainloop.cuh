@@ -142,8 +142,9 @@ class Mainloop {
                      : GroupTile{args_.schedule.tile(job, rank_), 0, {0, args_.tokens}};
     const int job_tokens =
         args_.schedule.sharing == Sharing::kWeights ? 2 * C::kTokens : C::kTokens;
-    return {tile.row * (C::kRows / kRecordSide), tokens.first + tile.column * C::kTokens,
-            tokens.last, group * args_.features + tile.row * C::kRows, tokens.size() <= job_tokens};
+    const int slab = smaller(tile.row * (C::kRows / kRecordSide), args_.last_slab);
+    return {slab, smaller(tokens.first + tile.column * C::kTokens, args_.last_token), tokens.last,
+            group * args_.features + slab * kRecordSide, tokens.size() <= job_tokens};
   }
 
   /// The producer's part of a job. Of an operand that is shared, each block loads half for both.
@@ -157,6 +158,7 @@ class Mainloop {
     // Weights that are read once should be the first to leave L2.
     const uint64_t w_policy = place.alone ? kEvictFirst : kEvictNormal;
     const Span span = chunks();
+    const int step_bytes = C::kValueBytes + C::kStepBoxes * kBoxRowBytes * args_.x_rows;
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (unsigned step = span.first * C::kChunkSteps; step < span.last * C::kChunkSteps; ++step) {
@@ -164,7 +166,7 @@ class Mainloop {
       const bool opens = step % C::kChunkSteps == 0;
       const int from = chunk == span.first ? chunk : chunk + 1;
       const int count = opens ? smaller(chunk + 2, span.last) - from : 0;
-      Barrier& landed = ring_.claim(position, C::kSlotBytes + count * C::kBufferBytes);
+      Barrier& landed = ring_.claim(position, step_bytes + count * C::kBufferBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i, chunk_.advance()) {
         load_box(buffer(chunk_.slot) + skipped_rows() * kChunkBitsBytes, args_.bits, row,
@@ -234,7 +236,7 @@ class Mainloop {
   /// The same for a job of the whole depth, with its scales and bias.
   __device__ __forceinline__ void multiply(int consumer, int job, Position& position,
                                            Result& result) {
-    constexpr int kHeld = C::kTokens / (2 * kWarpThreads);
+    constexpr int kHeld = ceil_div(C::kTokens, 2 * kWarpThreads);
     const Corner place = corner(job);
     const int row = place.row + consumer * kRecordSide;
     ThreadBias<1> bias = {};

@@ -41,7 +41,12 @@ def in_place_results(layer, x):
 @pytest.mark.parametrize("spare", [False, True])
 @pytest.mark.parametrize(
     ("rows", "cols", "dtype"),
-    [(4104, 2304, torch.bfloat16), (650, 2880, torch.float16), (130, 1099, torch.bfloat16)],
+    [
+        (4104, 2304, torch.bfloat16),
+        (650, 2880, torch.float16),
+        (130, 1099, torch.bfloat16),
+        (320, 768, torch.bfloat16),
+    ],
 )
 def test_every_setting_equals_fp64_and_repeats_its_bits(rows, cols, dtype, spare):
     layer, twin = layer_of(rows, cols, dtype, spare)
