@@ -55,11 +55,12 @@ def plans(
     column_major: bool = False,
     fp8: bool = False,
     fused: bool = False,
+    groups: int = 0,
 ) -> Plans:
-    """How a product at a `shape` of (tokens, out, in) would run."""
+    """How a product at a `shape` of (tokens, out, in) would run. `out` counts all `groups`."""
     # A tracer would intercept the call, and can record no strings.
     with torch._C._DisableTorchDispatch():
-        found = _plans(device_index(device), dtype, *shape, column_major, fp8, fused)
+        found = _plans(device_index(device), dtype, *shape, column_major, fp8, fused, groups)
     return Plans(found[0], found[1] or None, found[2].splitlines())
 
 

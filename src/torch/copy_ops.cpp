@@ -2,8 +2,6 @@
 //
 // memcpy stores past the cache only when one copy is larger than it. A checkpoint is many copies
 // that are so only together, and each would first read the memory that it overwrites.
-#include <torch/csrc/stable/library.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -12,6 +10,7 @@
 #endif
 
 #include "core/check.h"
+#include "torch/operators.h"
 #include "torch/tensors.h"
 #include "torch/threads.h"
 
@@ -66,12 +65,9 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("copy_bytes(Tensor(a!) target, Tensor source) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("copy_bytes", TORCH_BOX(&copy_bytes));
-}
+constexpr Operator kOperators[] = {
+    {"copy_bytes(Tensor(a!) target, Tensor source) -> ()", TORCH_BOX(&copy_bytes)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

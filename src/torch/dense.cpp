@@ -19,7 +19,14 @@ void multiply_dense(const Call& call, const Matrix& a, const Matrix& b, const Ma
   }
 }
 
-void linear_dense(const Call& call, const Matrix& x, const Matrix& w, std::optional<Tensor> bias,
+Optional bias_in(const Call& call, const Optional& bias, DType dtype) {
+  if (!bias || dtype_of(*bias) == dtype) return bias;
+  const Tensor rounded = call.empty({bias->numel()}, dtype);
+  dispatch("aten::copy_", "", rounded, *bias, false);
+  return rounded;
+}
+
+void linear_dense(const Call& call, const Matrix& x, const Matrix& w, const Optional& bias,
                   const Matrix& y) {
   check_shape("x", x.view, y.view.rows, w.view.cols);
   // torch adds a bias inside its product, which pays where the result fills the card. No sum is
@@ -35,12 +42,8 @@ void linear_dense(const Call& call, const Matrix& x, const Matrix& w, std::optio
     }
     return blas_multiply(x, w.t(), y.view, bias.has_value());
   }
-  if (bias && dtype_of(*bias) != x.view.dtype) {
-    const Tensor rounded = call.empty({bias->numel()}, x.view.dtype);
-    dispatch("aten::copy_", "", rounded, *bias, false);
-    bias = rounded;
-  }
-  dispatch("aten::linear", "out", x.tensor(), w.tensor(), bias, y.tensor());
+  dispatch("aten::linear", "out", x.tensor(), w.tensor(), bias_in(call, bias, x.view.dtype),
+           y.tensor());
 }
 
 Tensor weight_gradient(const Call& call, const Matrix& grad, const Matrix& x,

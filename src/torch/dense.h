@@ -20,8 +20,11 @@ void dispatch(const char* name, const char* overload, const Arguments&... argume
 /// result = a b. `result` may have another dtype.
 void multiply_dense(const Call& call, const Matrix& a, const Matrix& b, const Matrix& result);
 
+/// The bias, copied if it has another dtype.
+Optional bias_in(const Call& call, const Optional& bias, DType dtype);
+
 /// y = x w^T + bias. `bias` may have another dtype.
-void linear_dense(const Call& call, const Matrix& x, const Matrix& w, std::optional<Tensor> bias,
+void linear_dense(const Call& call, const Matrix& x, const Matrix& w, const Optional& bias,
                   const Matrix& y);
 
 /// grad^T x, with the dtype and the layout of `weight`.

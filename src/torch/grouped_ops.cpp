@@ -1,14 +1,12 @@
-// The operators on a stack of 2:4 weights, one for each group of rows. None has a gradient.
+// The operators on a stack of 2:4 weights, one for each group of rows.
 //
 // A stack is one pattern with the groups' rows one after the other. Its bitmask and its values have
 // a row in their last dimension, and any shape before that.
-#include <torch/csrc/stable/library.h>
-
-#include <string>
 #include <tuple>
 
 #include "formats/groups.h"
 #include "formats/sparse_layout.h"
+#include "torch/operators.h"
 #include "torch/pattern.h"
 #include "torch/routing.h"
 #include "torch/tuned.h"
@@ -43,37 +41,23 @@ Pattern stacked_pattern(const Call& call, const Tensor& bitmask, int64_t cols) {
   return sparse::two_four_pattern(rows, cols, static_cast<const uint8_t*>(bitmask.data_ptr()));
 }
 
-MutableVectorView elements_of(const Call& call, const char* name, const Optional& contiguous) {
-  if (!contiguous) return {};
-  call.check_device(name, *contiguous);
-  const bool in_fp8 = contiguous->scalar_type() == ScalarType::Float8_e4m3fn;
-  return {contiguous->data_ptr(), in_fp8 ? DType::kFloat8 : dtype_of(*contiguous),
-          contiguous->numel()};
-}
-
 /// Rows past the last end are not written.
 Tensor multiply(Call& call, const Tensor& x, const sparse::Groups& groups, const Stack& stack) {
   const sparse::Input input(matrix_of(x), groups);
   const Tensor bitmask = for_vectors(stack.bitmask);
-  const Optional values = for_vectors(stack.values);
+  call.check_device("the values", stack.values);
+  if (stack.bias) call.check_device("the bias", *stack.bias);
+  const Tensor values = for_vectors(stack.values);
   const Optional bias = as_contiguous(stack.bias);
   const Optional scales = as_contiguous(stack.scales);
-  sparse::Weight w(stacked_pattern(call, bitmask, input.matrix.cols),
-                   elements_of(call, "the tensor of values", values));
-  require(scales.has_value() == (w.values.dtype == DType::kFloat8),
-          "float8 values need scales, and others take none");
-  if (scales) {
-    check_dtype("the tensor of scales", elements_of(call, "the tensor of scales", scales).dtype,
-                DType::kFloat32);
-    w.scales =
-        static_cast<const float*>(buffer_of("the tensor of scales", *scales, 4 * w.pattern.rows));
-  }
+  const sparse::Weight w =
+      weight_of(call, stacked_pattern(call, bitmask, input.matrix.cols), values, scales);
   require(groups.count > 0, "there must be at least one group");
   Tensor result = call.empty({input.matrix.rows, sparse::group_rows(w.pattern, groups.count)},
                              input.matrix.dtype);
   const MutableMatrixView y = matrix_of(result);
   const sparse::Plan plan = planned(call, w.pattern, sparse::Problem::of(input, w, y));
-  sparse::linear(call.context(), plan, input, w, elements_of(call, "the bias", bias), y,
+  sparse::linear(call.context(), plan, input, w, flat(bias), y,
                  call.workspace(plan.workspace_bytes));
   return result;
 }
@@ -125,12 +109,9 @@ Tensor convert(const Tensor& any_bitmask, const Tensor& source, int64_t cols, bo
   Tensor result = call.empty({pattern.rows, to_dense ? cols : sparse::two_four_row_slots(cols)},
                              dtype_of(source));
   if (to_dense) {
-    const Optional values = for_vectors(source);
-    sparse::expand(call.context(), pattern, elements_of(call, "the tensor of values", values),
-                   matrix_of(result), {});
+    sparse::expand(call.context(), pattern, flat(for_vectors(source)), matrix_of(result), {});
   } else {
-    sparse::gather(call.context(), pattern, matrix_of(source),
-                   elements_of(call, "the tensor of values", result), {});
+    sparse::gather(call.context(), pattern, matrix_of(source), flat(result), {});
   }
   return result;
 }
@@ -161,42 +142,20 @@ std::tuple<Tensor, Tensor, Optional, Optional> tile(const Tensor& weight, int64_
   return {*tensors[0][0], *tensors[0][1], tensors[1][0], tensors[1][1]};
 }
 
-/// What would run the product.
-std::string plan(const Tensor& bitmask, int64_t groups, int64_t cols, ScalarType type,
-                 int64_t tokens, bool quantized) {
-  const Call call(bitmask);
-  const sparse::Problem problem = {
-      .dtype = dtype_of(type),
-      .tokens = tokens,
-      .storage = {Storage::kRowMajor, Storage::kRowMajor},
-      .encoding = quantized ? sparse::Encoding::kFp8Rows : sparse::Encoding::kPlain,
-      .groups = groups};
-  return words_of(call, planned(call, stacked_pattern(call, bitmask, cols), problem));
-}
-
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("grouped_forward(Tensor x, Tensor ends, " THINLY_STACK("") ") -> Tensor");
-  m.def("grouped_clear(Tensor(a!) y, Tensor ends) -> ()");
-  m.def("grouped_experts(Tensor x, Tensor choices, Tensor weights, int count, " THINLY_STACK(
-      "first_") ", " THINLY_GATE ", " THINLY_STACK("") ") -> Tensor");
-  m.def("grouped_convert(Tensor bitmask, Tensor source, int cols, bool to_dense) -> Tensor");
-  m.def(
-      "grouped_tile(Tensor weight, int algorithm, ScalarType dtype, bool with_transposes) -> "
-      "(Tensor, Tensor, Tensor?, Tensor?)");
-  m.def(
-      "grouped_plan(Tensor bitmask, int groups, int cols, ScalarType dtype, int tokens, "
-      "bool quantized) -> str");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("grouped_forward", TORCH_BOX(&forward));
-  m.impl("grouped_clear", TORCH_BOX(&clear));
-  m.impl("grouped_experts", TORCH_BOX(&experts));
-  m.impl("grouped_convert", TORCH_BOX(&convert));
-  m.impl("grouped_tile", TORCH_BOX(&tile));
-  m.impl("grouped_plan", TORCH_BOX(&plan));
-}
+constexpr Operator kOperators[] = {
+    {"grouped_forward(Tensor x, Tensor ends, " THINLY_STACK("") ") -> Tensor", TORCH_BOX(&forward)},
+    {"grouped_clear(Tensor(a!) y, Tensor ends) -> ()", TORCH_BOX(&clear)},
+    {"grouped_experts(Tensor x, Tensor choices, Tensor weights, int count, " THINLY_STACK(
+         "first_") ", " THINLY_GATE ", " THINLY_STACK("") ") -> Tensor",
+     TORCH_BOX(&experts)},
+    {"grouped_convert(Tensor bitmask, Tensor source, int cols, bool to_dense) -> Tensor",
+     TORCH_BOX(&convert)},
+    {"grouped_tile(Tensor weight, int algorithm, ScalarType dtype, bool with_transposes) -> "
+     "(Tensor, Tensor, Tensor?, Tensor?)",
+     TORCH_BOX(&tile)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

@@ -129,6 +129,19 @@ Pattern pattern_of(const Tensor& first, const Optional& columns, Sizes sizes) {
   return pattern;
 }
 
+sparse::Weight weight_of(const Call& call, const Pattern& pattern, const Tensor& values,
+                         const Optional& scales) {
+  require(scales.has_value() == (values.scalar_type() == ScalarType::Float8_e4m3fn),
+          "float8 values need scales, and others take none");
+  const int64_t count = values.numel();
+  if (!scales) return {pattern, {values.data_ptr(), dtype_of(values), count}};
+  call.check_device("the scales", *scales);
+  check_dtype("the tensor of scales", dtype_of(*scales), DType::kFloat32);
+  return {pattern,
+          {values.data_ptr(), DType::kFloat8, count},
+          static_cast<const float*>(buffer_of("the tensor of scales", *scales, 4 * pattern.rows))};
+}
+
 Tensor derive(const Call& call, const Pattern& pattern, Form form) {
   Tensor result = call.empty_bytes({bytes_of(pattern, form)});
   void* memory = result.data_ptr();

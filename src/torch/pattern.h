@@ -29,6 +29,10 @@ enum Trait : int { kBothWays = 1 };
 /// A pattern as it is stored. Its indices are not to be trusted.
 sparse::Pattern pattern_of(const Tensor& first, const Optional& columns, Sizes sizes);
 
+/// `values` are ready for vectors. In FP8 they come with contiguous `scales`, one for each row.
+sparse::Weight weight_of(const Call& call, const sparse::Pattern& pattern, const Tensor& values,
+                         const Optional& scales);
+
 /// Builds a form of a valid pattern on the host.
 Tensor derive(const Call& call, const sparse::Pattern& pattern, Form form);
 

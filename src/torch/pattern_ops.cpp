@@ -1,8 +1,7 @@
 // Checking and indexing fixed patterns, on the host.
-#include <torch/csrc/stable/library.h>
-
 #include <tuple>
 
+#include "torch/operators.h"
 #include "torch/pattern.h"
 
 namespace thinly::adapter {
@@ -30,16 +29,13 @@ Tensor derive_form(const Tensor& first, const Optional& columns, const Shape& si
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def(
-      "sparse_inspect(Tensor first, Tensor? columns, int[] sizes, bool any_order) -> "
-      "(bool, int, int)");
-  m.def("sparse_derive(Tensor first, Tensor? columns, int[] sizes, int form) -> Tensor");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("sparse_inspect", TORCH_BOX(&inspect));
-  m.impl("sparse_derive", TORCH_BOX(&derive_form));
-}
+constexpr Operator kOperators[] = {
+    {"sparse_inspect(Tensor first, Tensor? columns, int[] sizes, bool any_order) -> "
+     "(bool, int, int)",
+     TORCH_BOX(&inspect)},
+    {"sparse_derive(Tensor first, Tensor? columns, int[] sizes, int form) -> Tensor",
+     TORCH_BOX(&derive_form)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

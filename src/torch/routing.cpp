@@ -1,12 +1,12 @@
-// The operators around a grouped product. None has a gradient.
+// The operators around a grouped product.
 #include "torch/routing.h"
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <tuple>
 
 #include "core/check.h"
+#include "torch/operators.h"
 #include "torch/two_four.h"
 
 #define THINLY_ROUTES "Tensor ends, Tensor pairs, Tensor places"
@@ -134,20 +134,15 @@ Tensor gated(const Tensor& hidden, const std::optional<Tensor>& grad, int64_t ac
   return result;
 }
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("routing_sort(Tensor choices, int experts) -> (Tensor, Tensor, Tensor)");
-  m.def("routing_move(Tensor source, Tensor? weights, " THINLY_ROUTES
-        ", bool to_tokens) -> Tensor");
-  m.def("routing_weights_gradient(Tensor rows, Tensor grad, ScalarType dtype, " THINLY_ROUTES
-        ") -> Tensor");
-  m.def("routing_gate(Tensor hidden, Tensor? grad, " THINLY_GATE ") -> Tensor");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("routing_sort", TORCH_BOX(&route));
-  m.impl("routing_move", TORCH_BOX(&move));
-  m.impl("routing_weights_gradient", TORCH_BOX(&weights_gradient));
-  m.impl("routing_gate", TORCH_BOX(&gated));
-}
+constexpr Operator kOperators[] = {
+    {"routing_sort(Tensor choices, int experts) -> (Tensor, Tensor, Tensor)", TORCH_BOX(&route)},
+    {"routing_move(Tensor source, Tensor? weights, " THINLY_ROUTES ", bool to_tokens) -> Tensor",
+     TORCH_BOX(&move)},
+    {"routing_weights_gradient(Tensor rows, Tensor grad, ScalarType dtype, " THINLY_ROUTES
+     ") -> Tensor",
+     TORCH_BOX(&weights_gradient)},
+    {"routing_gate(Tensor hidden, Tensor? grad, " THINLY_GATE ") -> Tensor", TORCH_BOX(&gated)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

@@ -39,7 +39,7 @@ Gradients Pass::backward(const Tensor& grad, const Part& x, const Part& seed, bo
   } else if (settings_.operand == Operand::kActivations) {
     activations_backward(as_contiguous(grad), x);
   } else {
-    weights_backward(last_ == 0 ? as_contiguous(grad) : aligned(grad), x);
+    weights_backward(last_ == 0 ? as_contiguous(grad) : for_vectors(grad), x);
   }
   return std::move(gradients_);
 }

@@ -1,9 +1,8 @@
 // A semi-sparse layer's or an MLP's two directions, one operator each: training steps are often
 // bound by the host.
-#include <torch/csrc/stable/library.h>
-
 #include <tuple>
 
+#include "torch/operators.h"
 #include "torch/semi_sparse.h"
 #include "torch/timed_once.h"
 
@@ -58,20 +57,16 @@ std::tuple<Part, Part, Part, Part, Part, Part, Part, Part> backward(
   "bool keeps_weights, int needed)"
 #define THINLY_SEVEN_PARTS "Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def(
-      "semi_sparse_forward(Tensor x, Tensor w0, Tensor? b0, Tensor? w1, Tensor? b1, Tensor? w2, "
-      "Tensor? b2, ScalarType dtype, " THINLY_SETTINGS " -> (Tensor, " THINLY_SEVEN_PARTS);
-  m.def(
-      "semi_sparse_backward(Tensor grad, Tensor? x, Tensor w0, Tensor? w1, Tensor? w2, "
-      "Tensor? of_w0, Tensor? of_w1, Tensor? of_w2, Tensor? input, Tensor? pre, Tensor? up, "
-      "Tensor? hidden, Tensor? seed, bool owns_saved, " THINLY_SETTINGS
-      " -> (Tensor?, " THINLY_SEVEN_PARTS);
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("semi_sparse_forward", TORCH_BOX(&timed_once<forward>));
-  m.impl("semi_sparse_backward", TORCH_BOX(&timed_once<backward>));
-}
+constexpr Operator kOperators[] = {
+    {"semi_sparse_forward(Tensor x, Tensor w0, Tensor? b0, Tensor? w1, Tensor? b1, Tensor? w2, "
+     "Tensor? b2, ScalarType dtype, " THINLY_SETTINGS " -> (Tensor, " THINLY_SEVEN_PARTS,
+     TORCH_BOX(&timed_once<forward>)},
+    {"semi_sparse_backward(Tensor grad, Tensor? x, Tensor w0, Tensor? w1, Tensor? w2, "
+     "Tensor? of_w0, Tensor? of_w1, Tensor? of_w2, Tensor? input, Tensor? pre, Tensor? up, "
+     "Tensor? hidden, Tensor? seed, bool owns_saved, " THINLY_SETTINGS
+     " -> (Tensor?, " THINLY_SEVEN_PARTS,
+     TORCH_BOX(&timed_once<backward>)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

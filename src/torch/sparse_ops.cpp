@@ -1,12 +1,11 @@
 // A fixed pattern's two directions, one operator each, with torch's dense product where the plan
 // is to expand. W is the matrix with `values` on the pattern.
-#include <torch/csrc/stable/library.h>
-
 #include <string>
 #include <tuple>
 
 #include "core/small_gradients.h"
 #include "torch/dense.h"
+#include "torch/operators.h"
 #include "torch/pattern.h"
 #include "torch/timed_once.h"
 #include "torch/tuned.h"
@@ -70,42 +69,22 @@ Pattern form_for(PatternCall& call, const Problem& problem, Plan& plan) {
 
 /// y = x W^T + bias, or x W.
 void multiply(PatternCall& call, Product product, const Matrix& x, const Tensor& values,
-              const Optional& bias, const Matrix& y) {
+              const Optional& scales, const Optional& bias, const Matrix& y) {
   const bool transposed = product == Product::kTransposed;
   check_shape("the input", x.view, y.view.rows,
               transposed ? call.stored().rows : call.stored().cols);
+  sparse::Weight w = weight_of(call, call.stored(), values, scales);
   if (y.view.empty()) return;
-  const Problem problem = {
-      product, y.view.dtype, x.view.rows, {storage_of(x.view), storage_of(y.view)}};
+  Problem problem = Problem::of(x.view, w, y.view);
+  problem.product = product;
   Plan plan = plan_of(call, problem);
   if (plan.kernel == Kernel::kExpand) {
-    check_dtype("the vector of values", dtype_of(values), x.view.dtype);
-    const Matrix w = Matrix::of(expand(call, values));
-    linear_dense(call, x, transposed ? w.t() : w, bias, y);
-    return;
+    require(!scales, "no sparse kernel: ", plan.reason);
+    check_dtype("the vector of values", w.values.dtype, x.view.dtype);
+    const Matrix dense = Matrix::of(expand(call, values));
+    return linear_dense(call, x, transposed ? dense.t() : dense, bias, y);
   }
-  const Pattern pattern = form_for(call, problem, plan);
-  sparse::linear(call.context(), plan, x.view, pattern, flat(values), vector_of(bias), y.view,
-                 call.workspace(plan.workspace_bytes));
-}
-
-/// y = x W^T + bias in FP8.
-void multiply_quantized(PatternCall& call, const Matrix& x, const Tensor& values,
-                        const Tensor& scales, const Optional& bias, const Matrix& y) {
-  const Pattern& pattern = call.stored();
-  call.check_device("the scales", scales);
-  check_shape("the input", x.view, y.view.rows, pattern.cols);
-  check_dtype("the vector of scales", dtype_of(scales), DType::kFloat32);
-  const sparse::Weight w(
-      pattern, {buffer_of("the values", values, pattern.slots), DType::kFloat8, pattern.slots},
-      static_cast<const float*>(buffer_of("the scales", scales, 4 * pattern.rows)));
-  if (y.view.empty()) return;
-  const Plan plan = planned(call, pattern,
-                            {Product::kLinear,
-                             y.view.dtype,
-                             x.view.rows,
-                             {storage_of(x.view), storage_of(y.view)},
-                             sparse::Encoding::kFp8Rows});
+  w.pattern = form_for(call, problem, plan);
   sparse::linear(call.context(), plan, x.view, w, vector_of(bias), y.view,
                  call.workspace(plan.workspace_bytes));
 }
@@ -113,10 +92,7 @@ void multiply_quantized(PatternCall& call, const Matrix& x, const Tensor& values
 /// The values of lhs rhs^T, and with `keep_dense` that whole matrix.
 std::pair<Tensor, Optional> sample(PatternCall& call, const Matrix& lhs, const Matrix& rhs,
                                    bool keep_dense) {
-  const Problem problem = {Product::kSampled,
-                           lhs.view.dtype,
-                           lhs.view.cols,
-                           {storage_of(lhs.view), storage_of(rhs.view)}};
+  const Problem problem = Problem::of_sampled(lhs.view, rhs.view);
   Plan plan = keep_dense ? Plan{} : plan_of(call, problem);
   if (plan.kernel == Kernel::kExpand) {
     check_shape("lhs", lhs.view, call.stored().rows, rhs.view.cols);
@@ -147,13 +123,8 @@ Tensor forward(const Tensor& first, const Optional& columns, const Tensors& form
   const int64_t features = transposed ? call.stored().cols : call.stored().rows;
   const Matrix y = column_major ? Matrix::of(call.empty({features, input.view.rows}, dtype)).t()
                                 : Matrix::of(call.empty(shape_with_last(x, features), dtype));
-  if (scales) {
-    multiply_quantized(call, input, for_vectors(values), as_contiguous(*scales),
-                       as_contiguous(bias), y);
-  } else {
-    multiply(call, transposed ? Product::kTransposed : Product::kLinear, input, for_vectors(values),
-             as_contiguous(bias), y);
-  }
+  multiply(call, transposed ? Product::kTransposed : Product::kLinear, input, for_vectors(values),
+           as_contiguous(scales), as_contiguous(bias), y);
   return y.owner;
 }
 
@@ -191,7 +162,7 @@ std::tuple<Optional, Optional, Optional, Optional> backward(
   if (sums) of_bias = bias_gradient(call, grad.view, *sums);
   if (values) {
     of_x = call.empty(shape_with_last(any_grad, pattern.cols), dtype);
-    multiply(call, Product::kTransposed, grad, for_vectors(*values), {}, Matrix::of(*of_x));
+    multiply(call, Product::kTransposed, grad, for_vectors(*values), {}, {}, Matrix::of(*of_x));
   }
   if (x) std::tie(of_values, dense) = sample(call, grad.t(), Matrix::of(*x).t(), with_dense);
   return {of_values, of_x, of_bias, dense};
@@ -217,8 +188,10 @@ std::tuple<std::string, std::string, std::string> plans(const Tensor& first,
     const Storage storage =
         product == Product::kSampled ? Storage::kColumnMajor : Storage::kRowMajor;
     const auto encoding = quantized ? sparse::Encoding::kFp8Rows : sparse::Encoding::kPlain;
-    return words_of(call,
-                    plan_of(call, {product, dtype_of(like), tokens, {storage, storage}, encoding}));
+    const Plan plan =
+        plan_of(call, {product, dtype_of(like), tokens, {storage, storage}, encoding});
+    const std::string name = sparse::describe(call.target(), plan);
+    return plan.kernel == Kernel::kExpand ? name + ": " + plan.reason : name;
   };
   if (quantized) return {words(Product::kLinear), "", ""};
   if (layer && is_small(call, dtype_of(like), tokens)) {
@@ -229,23 +202,21 @@ std::tuple<std::string, std::string, std::string> plans(const Tensor& first,
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("sparse_forward(" THINLY_PATTERN
-        ", Tensor values, Tensor? scales, Tensor x, Tensor? bias, bool transposed, "
-        "bool column_major) -> Tensor");
-  m.def("sparse_backward(" THINLY_PATTERN
-        ", Tensor grad, Tensor? x, Tensor? values, Tensor? bias, bool with_dense) -> "
-        "(Tensor?, Tensor?, Tensor?, Tensor?)");
-  m.def("sparse_convert(" THINLY_PATTERN ", Tensor source, bool to_dense) -> Tensor");
-  m.def("sparse_plans(" THINLY_PATTERN
-        ", Tensor like, int tokens, bool quantized, bool layer) -> (str, str, str)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("sparse_forward", TORCH_BOX(&timed_once<forward>));
-  m.impl("sparse_backward", TORCH_BOX(&timed_once<backward>));
-  m.impl("sparse_convert", TORCH_BOX(&convert));
-  m.impl("sparse_plans", TORCH_BOX(&plans));
-}
+constexpr Operator kOperators[] = {
+    {"sparse_forward(" THINLY_PATTERN
+     ", Tensor values, Tensor? scales, Tensor x, Tensor? bias, bool transposed, "
+     "bool column_major) -> Tensor",
+     TORCH_BOX(&timed_once<forward>)},
+    {"sparse_backward(" THINLY_PATTERN
+     ", Tensor grad, Tensor? x, Tensor? values, Tensor? bias, bool with_dense) -> "
+     "(Tensor?, Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&timed_once<backward>)},
+    {"sparse_convert(" THINLY_PATTERN ", Tensor source, bool to_dense) -> Tensor",
+     TORCH_BOX(&convert)},
+    {"sparse_plans(" THINLY_PATTERN
+     ", Tensor like, int tokens, bool quantized, bool layer) -> (str, str, str)",
+     TORCH_BOX(&plans)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

@@ -102,8 +102,8 @@ Matrix Pass::activate(const Dense& x) {
 /// The gradients of the first layers' outputs. In FP8 their maxima are left in the later places.
 std::array<Part, 2> Pass::deactivate(const Dense& grad) {
   const Sparse w_t = transpose(last_, grad, true);
-  const Matrix pre = Matrix::of(aligned(saved.pre.value()));
-  const Matrix up = last_ == 2 ? Matrix::of(aligned(saved.up.value())) : Matrix{pre.owner, {}};
+  const Matrix pre = Matrix::of(for_vectors(saved.pre.value()));
+  const Matrix up = last_ == 2 ? Matrix::of(for_vectors(saved.up.value())) : Matrix{pre.owner, {}};
   fused::Epilogue epilogue = {settings_.activation, true, pre.view, up.view};
   std::array<Part, 2> found;
   for (int layer = 0; layer < last_; ++layer) {
@@ -125,7 +125,7 @@ Tensor Pass::weights_forward(const Tensor& x) {
     return apply(0, take(Matrix::of(x), nullptr, trains(0), saved.input), shape).owner;
   }
   std::optional hidden =
-      activate(take(Matrix::of(aligned(x)), nullptr, trains_firsts(), saved.input));
+      activate(take(Matrix::of(for_vectors(x)), nullptr, trains_firsts(), saved.input));
   if (trains(last_) && !keeps_transposes()) saved.hidden = hidden->owner;
   const Dense operand = take(*hidden, products_.maxima(1), trains(last_), saved.hidden);
   hidden.reset();

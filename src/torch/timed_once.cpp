@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "torch/tuned.h"
+
 namespace thinly::adapter {
 namespace {
 

@@ -19,9 +19,6 @@ struct Untimed {
 /// The products that `planned` has met on this thread, and that await their race.
 std::vector<Untimed>& untimed_products();
 
-/// Makes a kernel's name, or "expand", the plan for a product. No way gives it back to the planner.
-void choose(const std::string& product, const std::string& way);
-
 /// Times `run` with each of those products sparse and expanded. Returns whether it has.
 bool race_untimed(const std::function<void()>& run);
 

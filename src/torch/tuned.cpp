@@ -1,7 +1,5 @@
 #include "torch/tuned.h"
 
-#include <torch/csrc/stable/library.h>
-
 #include <algorithm>
 #include <bit>
 #include <iomanip>
@@ -11,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "torch/operators.h"
 #include "torch/timed_once.h"
 
 namespace thinly::adapter {
@@ -110,9 +109,11 @@ std::string watch(bool from_now_on) {
       .value_or("");
 }
 
+/// The switch with which tests force a back end.
+void limit(const std::string& names) { limit_backends(names); }
+
 }  // namespace
 
-// With no product, all go back to the planner.
 void choose(const std::string& product, const std::string& way) {
   Store& known = store();
   const std::lock_guard lock(known.mutex);
@@ -137,19 +138,11 @@ Plan planned(const Call& call, const Pattern& pattern, const Problem& problem) {
   return plan;
 }
 
-std::string words_of(const Call& call, const Plan& plan) {
-  if (plan.kernel != sparse::Kernel::kExpand) return sparse::describe(call.target(), plan);
-  return std::string(kExpand) + ": " + plan.reason;
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("tuning_watch(bool from_now_on) -> str");
-  m.def("tuning_choose(str product, str way) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("tuning_watch", TORCH_BOX(&watch));
-  m.impl("tuning_choose", TORCH_BOX(&choose));
-}
+constexpr Operator kOperators[] = {
+    {"tuning_watch(bool from_now_on) -> str", TORCH_BOX(&watch)},
+    {"tuning_choose(str product, str way) -> ()", TORCH_BOX(&choose)},
+    {"limit_backends(str names) -> ()", TORCH_BOX(&limit)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

@@ -1,7 +1,6 @@
 // The process's one store of plans, and of what timing has found fastest.
 #pragma once
 
-#include <functional>
 #include <string>
 
 #include "thinly/sparse.h"
@@ -13,7 +12,8 @@ namespace thinly::adapter {
 sparse::Plan planned(const Call& call, const sparse::Pattern& pattern,
                      const sparse::Problem& problem);
 
-/// For reports: the kernel's name, or "expand: " and the reason.
-std::string words_of(const Call& call, const sparse::Plan& plan);
+/// Makes a kernel's name, or "expand", the plan for a product. No way gives it back to the planner,
+/// and no product gives all back.
+void choose(const std::string& product, const std::string& way);
 
 }  // namespace thinly::adapter

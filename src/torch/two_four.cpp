@@ -121,7 +121,7 @@ const float* Products::find_maxima(const Matrix& x) {
   if (fp8::finds_own_maxima(target(), x.view)) return nullptr;
   const MatrixView view = x.view.col_stride == 1 ? x.view : x.view.t();
   const bool has_no_gaps = view.col_stride == 1 && view.row_stride == view.cols;
-  const Tensor all = has_no_gaps && is_aligned(view.data, 16) ? x.owner : aligned(x.owner);
+  const Tensor all = has_no_gaps && is_aligned(view.data, 16) ? x.owner : for_vectors(x.owner);
   fp8::find_maxima(context(), {all.data_ptr(), view.dtype, all.numel()}, maxima(0));
   return maxima(0);
 }
@@ -267,11 +267,7 @@ void Products::multiply(const Dense& x, const Dense& w, const Part& bias, const 
   if (!fp8_) return linear_dense(*this, x.matrix, w.matrix, bias, y);
   const int64_t depth = x.rounded.cols;
   require(depth == w.rounded.cols, "x has ", depth, " columns, but must have ", w.rounded.cols);
-  Part narrow_bias = bias;
-  if (bias && dtype_of(*bias) != dtype_) {
-    narrow_bias = empty({bias->numel()}, dtype_);
-    dispatch("aten::copy_", "", *narrow_bias, *bias, false);
-  }
+  const Part narrow_bias = bias_in(*this, bias, dtype_);
   if (context().device == Device::kCuda && y.view.cols % 16 == 0 && depth > 0 && !y.view.empty()) {
     // Rows are padded with zeros, to a depth that cuBLAS takes.
     const int64_t padded = fp8::row_bytes(depth);
@@ -293,11 +289,6 @@ void Products::multiply(const Dense& x, const Dense& w, const Part& bias, const 
   const Matrix result = Matrix::of(empty({y.view.rows, y.view.cols}, wide));
   linear_dense(*this, widened(x), widened(w), narrow_bias, result);
   dispatch("aten::copy_", "", y.tensor(), result.owner, false);
-}
-
-Tensor aligned(const Tensor& tensor) {
-  const Tensor contiguous = as_contiguous(tensor);
-  return is_aligned(contiguous.data_ptr(), 16) ? contiguous : torch::stable::clone(contiguous);
 }
 
 mvue::Draw draw_of(const Call& call, const Tensor& seed, int64_t stream) {

@@ -131,9 +131,6 @@ class Products : public Call {
   int64_t pooled_ = 0;
 };
 
-/// The tensor, contiguous and on a 16-byte boundary.
-Tensor aligned(const Tensor& tensor);
-
 mvue::Draw draw_of(const Call& call, const Tensor& seed, int64_t stream);
 
 /// Python names these by their places in the lists, which it reads from `two_four_names`.

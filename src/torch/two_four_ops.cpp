@@ -1,13 +1,12 @@
 // The operators under thinly.ops and TwoFourTensor, and the recipes' single steps for tests and
-// benchmarks. None has a gradient, so all stay private.
-#include <torch/csrc/stable/library.h>
-
+// benchmarks.
 #include <string>
 #include <tuple>
 
 #include "core/check.h"
 #include "formats/two_four_layout.h"
 #include "formats/two_four_mask.h"
+#include "torch/operators.h"
 #include "torch/tuned.h"
 #include "torch/two_four.h"
 
@@ -76,7 +75,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> tile(const Tensor& x, int64_t
   return std::tuple_cat(packed.tensors(), std::tuple(bitmask));
 }
 
-Tensor choose(const Tensor& x, int64_t algorithm) {
+Tensor choose_mask(const Tensor& x, int64_t algorithm) {
   const Call call(x);
   const MatrixView matrix = matrix_of(x);
   Tensor bitmask = empty_bitmask(call, matrix);
@@ -169,15 +168,19 @@ Tensor fp8_linear(const Tensor& x, const Tensor& w, int64_t tokens, int64_t out_
 using Words = std::tuple<std::string, std::string, std::string>;
 
 /// The chosen plan's name, its reason for expanding, and the sparse plans' names, a line each.
-/// A negative `device_index` is the CPU.
+/// A negative `device_index` is the CPU. With `groups`, the weight is a stack of so many, with
+/// `out_features` in all.
 Words plans(int64_t device_index, ScalarType dtype, int64_t tokens, int64_t out_features,
-            int64_t in_features, bool column_major, bool fp8, bool fused) {
+            int64_t in_features, bool column_major, bool fp8, bool fused, int64_t groups) {
   const Call call(device_index < 0 ? Device::kCpu : Device::kCuda,
                   static_cast<int32_t>(device_index));
   const Target target = call.target();
-  const sparse::Pattern pattern = sparse::packed_pattern(out_features, in_features);
+  const sparse::Pattern pattern = groups > 0 ? sparse::two_four_pattern(out_features, in_features)
+                                             : sparse::packed_pattern(out_features, in_features);
+  const auto rounded = groups > 0 ? sparse::Encoding::kFp8Rows : sparse::Encoding::kFp8;
   const DType type = dtype_of(dtype);
   const auto storage = [&](int64_t features) {
+    if (groups > 0) return Storage::kRowMajor;
     if (column_major) return Storage::kColumnMajor;
     return storage_of(MatrixView::row_major(nullptr, type, tokens, features));
   };
@@ -185,8 +188,9 @@ Words plans(int64_t device_index, ScalarType dtype, int64_t tokens, int64_t out_
       .dtype = type,
       .tokens = tokens,
       .storage = {fp8 || fused ? Storage::kRowMajor : storage(in_features), storage(out_features)},
-      .encoding = fp8 ? sparse::Encoding::kFp8 : sparse::Encoding::kPlain,
-      .fused = fused};
+      .encoding = fp8 ? rounded : sparse::Encoding::kPlain,
+      .fused = fused,
+      .groups = groups};
   std::string names;
   for (const sparse::Plan& plan : sparse::sparse_plans(target, pattern, problem)) {
     names += sparse::describe(target, plan) + "\n";
@@ -206,42 +210,32 @@ Words names() {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {
-  m.def("two_four_tile(Tensor x, int algorithm) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-  m.def("two_four_choose(Tensor x, int algorithm) -> Tensor");
-  m.def("two_four_apply(Tensor x, Tensor bitmask) -> (Tensor, Tensor, Tensor, Tensor)");
-  m.def("two_four_apply_dense(Tensor x, Tensor bitmask) -> Tensor");
-  m.def(
-      "two_four_add_pruned(Tensor(a!) grad, Tensor x, int algorithm, float rate, Tensor? scale) -> "
-      "()");
-  m.def("two_four_unpack(Tensor values, Tensor metadata, SymInt rows, SymInt cols) -> Tensor");
-  m.def(
-      "two_four_linear(Tensor x, Tensor values, Tensor metadata, SymInt out_features, "
-      "Tensor? bias, bool transpose_result, int choice) -> Tensor");
-  m.def("two_four_sample(Tensor grad, Tensor seed, int stream) -> (Tensor, Tensor)");
-  m.def("fp8_quantise(Tensor x, bool packed) -> Tensor");
-  m.def(
-      "fp8_linear(Tensor x, Tensor w, int tokens, int out_features, int in_features, "
-      "ScalarType dtype, Tensor? bias, bool transpose_result, int choice=-1) -> Tensor");
-  m.def(
-      "two_four_plans(int device_index, ScalarType dtype, int tokens, int out_features, "
-      "int in_features, bool column_major, bool fp8, bool fused) -> (str, str, str)");
-  m.def("two_four_names() -> (str, str, str)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {
-  m.impl("two_four_tile", TORCH_BOX(&tile));
-  m.impl("two_four_choose", TORCH_BOX(&choose));
-  m.impl("two_four_apply", TORCH_BOX(&apply));
-  m.impl("two_four_apply_dense", TORCH_BOX(&apply_dense));
-  m.impl("two_four_add_pruned", TORCH_BOX(&add_pruned));
-  m.impl("two_four_unpack", TORCH_BOX(&unpack));
-  m.impl("two_four_linear", TORCH_BOX(&linear));
-  m.impl("two_four_sample", TORCH_BOX(&sample));
-  m.impl("fp8_quantise", TORCH_BOX(&fp8_quantise));
-  m.impl("fp8_linear", TORCH_BOX(&fp8_linear));
-  m.impl("two_four_plans", TORCH_BOX(&plans));
-  m.impl("two_four_names", TORCH_BOX(&names));
-}
+constexpr Operator kOperators[] = {
+    {"two_four_tile(Tensor x, int algorithm) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&tile)},
+    {"two_four_choose(Tensor x, int algorithm) -> Tensor", TORCH_BOX(&choose_mask)},
+    {"two_four_apply(Tensor x, Tensor bitmask) -> (Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&apply)},
+    {"two_four_apply_dense(Tensor x, Tensor bitmask) -> Tensor", TORCH_BOX(&apply_dense)},
+    {"two_four_add_pruned(Tensor(a!) grad, Tensor x, int algorithm, float rate, Tensor? scale) -> "
+     "()",
+     TORCH_BOX(&add_pruned)},
+    {"two_four_unpack(Tensor values, Tensor metadata, SymInt rows, SymInt cols) -> Tensor",
+     TORCH_BOX(&unpack)},
+    {"two_four_linear(Tensor x, Tensor values, Tensor metadata, SymInt out_features, "
+     "Tensor? bias, bool transpose_result, int choice) -> Tensor",
+     TORCH_BOX(&linear)},
+    {"two_four_sample(Tensor grad, Tensor seed, int stream) -> (Tensor, Tensor)",
+     TORCH_BOX(&sample)},
+    {"fp8_quantise(Tensor x, bool packed) -> Tensor", TORCH_BOX(&fp8_quantise)},
+    {"fp8_linear(Tensor x, Tensor w, int tokens, int out_features, int in_features, "
+     "ScalarType dtype, Tensor? bias, bool transpose_result, int choice=-1) -> Tensor",
+     TORCH_BOX(&fp8_linear)},
+    {"two_four_plans(int device_index, ScalarType dtype, int tokens, int out_features, "
+     "int in_features, bool column_major, bool fp8, bool fused, int groups) -> (str, str, str)",
+     TORCH_BOX(&plans)},
+    {"two_four_names() -> (str, str, str)", TORCH_BOX(&names)},
+};
+THINLY_REGISTER(kOperators)
 
 }  // namespace thinly::adapter

@@ -4,7 +4,7 @@ from thinly.functional._operation import Operation, bare_apply
 from thinly.functional._semi_sparse import ACTIVATIONS, semi_sparse, straight_through, two_of_four
 from thinly.functional.fixed import LINEAR, add_bias, expand, gather, plans, sampled
 from thinly.functional.fixed import linear as fixed_linear
-from thinly.functional.grouped import Stack, Trained, experts, grouped_linear, grouped_plan
+from thinly.functional.grouped import Stack, Trained, experts, grouped_linear
 from thinly.functional.routing import Gate, Routing, combine, dispatch, gated, route
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "gated",
     "gather",
     "grouped_linear",
-    "grouped_plan",
     "plans",
     "route",
     "sampled",

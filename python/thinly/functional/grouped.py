@@ -29,8 +29,8 @@ from thinly.functional.routing import (
 )
 from thinly.weights import Users, derived, widened
 
-_NAMES = "grouped_forward", "grouped_experts", "grouped_convert", "grouped_tile", "grouped_plan"
-_forward, _experts, _convert, _tile, _plan = map(operator, _NAMES)
+_NAMES = "grouped_forward", "grouped_experts", "grouped_convert", "grouped_tile"
+_forward, _experts, _convert, _tile = map(operator, _NAMES)
 for _name in _NAMES:
     skip_autograd(_name)
 
@@ -105,11 +105,6 @@ def experts(
     rows = grouped_linear(dispatch(x, routing), routing.ends, first)
     rows = gated(rows, gate) if isinstance(gate, Gate) else gate(rows)
     return combine(grouped_linear(rows, routing.ends, second), weights, routing)
-
-
-def grouped_plan(stack: Stack, count: int, in_features: int, dtype: torch.dtype, rows: int) -> str:
-    """The kernel that would run the product."""
-    return _plan(stack.bitmask, count, in_features, dtype, rows, stack.scales is not None)
 
 
 def _may_need_gradient(*tensors: Tensor | None) -> bool:

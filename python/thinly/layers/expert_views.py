@@ -191,12 +191,10 @@ class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
             return replace(record, format="dense", sparsity=0.0, kernel="dense", reason=reason)
         if weight.is_meta:
             return replace(record, reason="its weight is on the meta device")
-        # Planning reads only the shape of the bits. The setting depends on each call's tokens.
-        one = torch.empty((), dtype=torch.uint8, device=weight.device)
-        stack = functional.Stack(one.expand(self.out_features, -(-self.in_features // 8)), one)
-        count, dtype = self.experts, compute_dtype(weight)
-        plan = functional.grouped_plan(stack, count, self.in_features, dtype, count)
-        return replace(record, kernel=f"{plan.split()[0]} groups", reason=reason)
+        # The setting depends on each call's tokens.
+        shape = self.experts, self.out_features, self.in_features
+        plans = native.plans(weight.device, compute_dtype(weight), shape, groups=self.experts)
+        return replace(record, kernel=f"{plans.kernel} groups", reason=reason)
 
     def _masked_in_place(self) -> nn.Parameter:
         if self.recipe.operand == "weights":

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from thinly import functional, weights
+from thinly._two_four import plans
 from thinly.layers._packed import Packed
 from thinly.layers.base import Layer, SharedWeights
 from thinly.layers.quantized import QuantizedSparseLinear, make_quantized
@@ -55,8 +56,9 @@ class PackedExperts(Packed):
         return super()._check_change(pattern, new_values)
 
     def _plans(self, tokens: int, dtype: torch.dtype) -> dict[str, str]:
-        stack, count = self._stack(self._like().dtype, None), self.experts
-        return {"linear": functional.grouped_plan(stack, count, self.in_features, dtype, tokens)}
+        shape, fp8 = (tokens, self.out_features, self.in_features), "scales" in self._buffers
+        found = plans(self._pattern().device, dtype, shape, fp8=fp8, groups=self.experts)
+        return {"linear": ": ".join(filter(None, [found.chosen, found.reason]))}
 
     def to_dense(self) -> Any:
         """The masked weights, as (experts, out, in). Under FSDP2, every rank must call it."""

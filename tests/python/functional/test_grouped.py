@@ -5,7 +5,8 @@ import torch
 
 from grouped_kernels import check_counts, ends_of, every_way, grouped_bounds, random_stack
 from reference import assert_within
-from thinly import functional, tuning
+from thinly import tuning
+from thinly._two_four import plans
 from thinly.functional import Stack, grouped_linear
 
 BF16 = torch.bfloat16
@@ -117,7 +118,7 @@ def test_a_graph_follows_the_ends_and_the_values(tokens, fp8):
 def test_operands_that_do_not_fit_are_refused(device):
     stack, _ = random_stack((3, 8, 32), device, torch.float32)
     x, ends = torch.randn(4, 32, device=device), ends_of([1, 1, 2], device)
-    assert "groups" in functional.grouped_plan(stack, 3, 32, torch.float32, 4)
+    assert "groups" in plans(x.device, torch.float32, (4, 24, 32), groups=3).chosen
     for words, operands in {
         "has 16 features": (x[:, :16], ends, stack),
         "there are 384 values": (x[:, :28], ends, stack),
