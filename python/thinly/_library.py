@@ -46,13 +46,17 @@ _REGISTRATIONS = torch.library.Library("thinly", "IMPL")
 
 def bare_operator(name: str) -> Callable[..., Any]:
     """An operator at the least cost to the host. Pass its errors through `restored`."""
-    skip_autograd(name)
+    # None has a gradient, and torch's fallback for autograd only prepares a warning.
+    _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.thinly, name).default._op
 
 
-def operator(name: str) -> Callable[..., Any]:
-    """One of the library's operators. None has a gradient, so none is public."""
+def operator(name: str, fake: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """One of the library's operators. `fake` gives compilers the shapes of its results."""
+    bare_operator(name)
     overload = getattr(torch.ops.thinly, name).default
+    if fake is not None:
+        torch.library.register_fake(overload, fake)
 
     def call(*arguments: Any) -> Any:
         try:
@@ -61,11 +65,6 @@ def operator(name: str) -> Callable[..., Any]:
             raise restored(error) from None
 
     return call
-
-
-def skip_autograd(name: str) -> None:
-    """Spares an operator torch's fallback for autograd, which only prepares a warning."""
-    _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 def restored(error: Exception, who: str = "") -> Exception:
@@ -85,21 +84,19 @@ def device_index(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-# What must be forgotten when the back end changes.
-backend_caches: list[Any] = []
+_limit_backends = operator("limit_backends")
+# Other kernels apply after each, so what is kept of plans holds for one count.
+backend_changes = 0
 
 
 @contextlib.contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """Caps the back end for the whole process, and lifts every cap afterwards."""
-
-    def limit(names: str) -> None:
-        operator("limit_backends")(names)
-        for cache in backend_caches:
-            cache.cache_clear()
-
-    limit(name)
+    global backend_changes
+    _limit_backends(name)
+    backend_changes += 1
     try:
         yield
     finally:
-        limit("")
+        _limit_backends("")
+        backend_changes += 1

@@ -1,20 +1,20 @@
 """The library's 2:4 operators as Python sees them: their plans and the shapes of their results."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from thinly._library import backend_caches, device_index, operator
+from thinly import _library
+from thinly._library import device_index, operator
 
-tile = operator("two_four_tile")
-choose = operator("two_four_choose")
-apply = operator("two_four_apply")
-apply_dense = operator("two_four_apply_dense")
-add_pruned = operator("two_four_add_pruned")
-unpack = operator("two_four_unpack")
-linear = operator("two_four_linear")
+tile = operator("two_four_tile", lambda x, _: (*_empty_both_ways(x), empty_bitmask(x)))
+choose = operator("two_four_choose", lambda x, _: empty_bitmask(x))
+apply = operator("two_four_apply", lambda x, _: _empty_both_ways(x))
+apply_dense = operator("two_four_apply_dense", lambda x, _: x.new_empty(x.shape))
+add_pruned = operator("two_four_add_pruned", lambda *_: None)
+unpack = operator("two_four_unpack", lambda values, _, rows, cols: values.new_empty(rows, cols))
 _plans = operator("two_four_plans")
 
 # Single steps of the recipes, for tests and benchmarks.
@@ -67,24 +67,27 @@ def plans(
 # Cached, because layers ask on every call.
 @functools.lru_cache(1024)
 def _obstacle(
-    device: torch.device, dtype: torch.dtype, rows: int, cols: int, fp8: bool, fused: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    cols: int,
+    fp8: bool,
+    fused: bool,
+    changes: int,
 ) -> str | None:
     return plans(device, dtype, (1, rows, cols), fp8=fp8, fused=fused).reason
 
 
-backend_caches.append(_obstacle)
-
-
 def fp8_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why products of this dtype cannot run in FP8."""
-    return _obstacle(device, dtype, 128, 128, True, False)
+    return _obstacle(device, dtype, 128, 128, True, False, _library.backend_changes)
 
 
 def fusion_obstacle(
     device: torch.device, dtype: torch.dtype, rows: int, cols: int, fp8: bool = False
 ) -> str | None:
     """Why there is no fused kernel for a weight."""
-    return _obstacle(device, dtype, rows, cols, fp8, True)
+    return _obstacle(device, dtype, rows, cols, fp8, True, _library.backend_changes)
 
 
 # What torch.compiler.assume_constant_result does, without the seconds of importing the compiler.
@@ -126,6 +129,10 @@ def empty_packed(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(*records, _RECORD_VALUES), metadata
 
 
+def _empty_both_ways(x: Tensor) -> tuple[Tensor, ...]:
+    return *empty_packed(x), *empty_packed(x.t())
+
+
 def empty_like(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Column-major if the matrix is, and else row-major."""
     rows, cols = matrix.shape
@@ -134,45 +141,10 @@ def empty_like(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix.new_empty(rows, cols, dtype=dtype)
 
 
-@torch.library.register_fake("thinly::two_four_tile")
-def _tile(x: Tensor, algorithm: int) -> tuple[Tensor, ...]:
-    return *empty_packed(x), *empty_packed(x.t()), empty_bitmask(x)
-
-
-@torch.library.register_fake("thinly::two_four_choose")
-def _choose(x: Tensor, algorithm: int) -> Tensor:
-    return empty_bitmask(x)
-
-
-@torch.library.register_fake("thinly::two_four_apply")
-def _apply(x: Tensor, bitmask: Tensor) -> tuple[Tensor, ...]:
-    return *empty_packed(x), *empty_packed(x.t())
-
-
-@torch.library.register_fake("thinly::two_four_apply_dense")
-def _apply_dense(x: Tensor, bitmask: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@torch.library.register_fake("thinly::two_four_add_pruned")
-def _add_pruned(grad: Tensor, x: Tensor, algorithm: int, rate: float, scale: Tensor | None) -> None:
-    return None
-
-
-@torch.library.register_fake("thinly::two_four_unpack")
-def _unpack(values: Tensor, metadata: Tensor, rows: int, cols: int) -> Tensor:
-    return values.new_empty(rows, cols)
-
-
-@torch.library.register_fake("thinly::two_four_linear")
-def _linear(
-    x: Tensor,
-    values: Tensor,
-    metadata: Tensor,
-    out_features: int,
-    bias: Tensor | None,
-    transpose_result: bool,
-    choice: int,
-) -> Tensor:
+def _product_shape(x: Tensor, *inputs: Any) -> Tensor:
+    *_, out_features, _, transpose_result, _ = inputs
     tokens = x.shape[0]
     return x.new_empty((out_features, tokens) if transpose_result else (tokens, out_features))
+
+
+linear = operator("two_four_linear", _product_shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_exporting
 from torch.cuda import is_current_stream_capturing
 
-from thinly._library import operator, skip_autograd
+from thinly._library import operator
 from thinly._modes import is_plain_eager, needs_torch_operations
 from thinly._two_four import ALGORITHMS
 from thinly.functional import _grouped_dense as dense
@@ -28,11 +28,6 @@ from thinly.functional.routing import (
     route,
 )
 from thinly.weights import Users, derived, widened
-
-_NAMES = "grouped_forward", "grouped_experts", "grouped_convert", "grouped_tile"
-_forward, _experts, _convert, _tile = map(operator, _NAMES)
-for _name in _NAMES:
-    skip_autograd(_name)
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -224,22 +219,18 @@ def _slots(cols: int) -> int:
     return (cols + 3) // 4 * 2
 
 
-@torch.library.register_fake("thinly::grouped_forward")
 def _forward_shape(rows: Tensor, ends: Tensor, bitmask: Tensor, *others: Any) -> Tensor:
     return rows.new_empty(rows.shape[0], _features(bitmask, ends.shape[0]))
 
 
-@torch.library.register_fake("thinly::grouped_experts")
 def _experts_shape(x: Tensor, indices: Tensor, weights: Tensor, count: int, *stacks: Any) -> Tensor:
     return x.new_empty(x.shape[0], _features(stacks[-4], count))
 
 
-@torch.library.register_fake("thinly::grouped_convert")
 def _convert_shape(bitmask: Tensor, source: Tensor, cols: int, to_dense: bool) -> Tensor:
     return source.new_empty(_features(bitmask, 1), cols if to_dense else _slots(cols))
 
 
-@torch.library.register_fake("thinly::grouped_tile")
 def _tile_shapes(weight: Tensor, algorithm: int, dtype: torch.dtype, both: bool) -> Gradients:
     def stack(count: int, rows: int, cols: int) -> tuple[Tensor, Tensor]:
         bitmask = weight.new_empty(count, rows, (cols + 7) // 8, dtype=torch.uint8)
@@ -247,6 +238,11 @@ def _tile_shapes(weight: Tensor, algorithm: int, dtype: torch.dtype, both: bool)
 
     return *stack(*weight.shape), *(stack(*weight.mT.shape) if both else (None, None))
 
+
+_forward = operator("grouped_forward", _forward_shape)
+_experts = operator("grouped_experts", _experts_shape)
+_convert = operator("grouped_convert", _convert_shape)
+_tile = operator("grouped_tile", _tile_shapes)
 
 _FIXED = Operation(
     "grouped_fixed",

@@ -11,14 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinly._library import operator, skip_autograd
+from thinly._library import operator
 from thinly._two_four import ACTIVATIONS
 from thinly.functional._operation import Operation
-
-_NAMES = "routing_sort", "routing_move", "routing_weights_gradient", "routing_gate"
-_sort, _move, _weights_gradient, _gate = map(operator, _NAMES)
-for _name in _NAMES:
-    skip_autograd(_name)
 
 
 class Routing(NamedTuple):
@@ -94,27 +89,28 @@ def _gate_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (_gate(*ctx.saved_tensors, grad, *ctx.settings),)
 
 
-@torch.library.register_fake("thinly::routing_sort")
 def _sort_shapes(indices: Tensor, count: int) -> tuple[Tensor, ...]:
     empty = partial(indices.new_empty, dtype=torch.int32)
     return empty(count), empty(indices.numel()), empty(indices.shape)
 
 
-@torch.library.register_fake("thinly::routing_move")
 def _move_shape(source: Tensor, *inputs: Any) -> Tensor:
     _, _, pairs, places, to_tokens = inputs
     return source.new_empty((places if to_tokens else pairs).shape[0], source.shape[1])
 
 
-@torch.library.register_fake("thinly::routing_weights_gradient")
 def _weights_shape(rows: Tensor, grad: Tensor, dtype: torch.dtype, *routing: Tensor) -> Tensor:
     return rows.new_empty(routing[2].shape, dtype=dtype)
 
 
-@torch.library.register_fake("thinly::routing_gate")
 def _gate_shape(hidden: Tensor, grad: Tensor | None, *settings: Any) -> Tensor:
     return hidden.new_empty(hidden.shape[0], hidden.shape[1] // (2 if grad is None else 1))
 
+
+_sort = operator("routing_sort", _sort_shapes)
+_move = operator("routing_move", _move_shape)
+_weights_gradient = operator("routing_weights_gradient", _weights_shape)
+_gate = operator("routing_gate", _gate_shape)
 
 _MOVE = Operation(
     "routed",

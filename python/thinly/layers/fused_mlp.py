@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from thinly import _library
 from thinly import _two_four as native
-from thinly._library import backend_caches
 from thinly._modes import as_computed, compute_dtype, is_plain_eager, needs_torch_operations
 from thinly.functional import ACTIVATIONS, semi_sparse
 from thinly.layers import _classes
@@ -22,18 +22,6 @@ from thinly.layers.semi_sparse import SemiSparseWeight
 
 _REPLACED = "a part of its MLP has been replaced"
 _HOOKED = "a part of its MLP has hooks"
-
-
-class _Backend:
-    """Counts the changes of back end, after which other kernels apply."""
-
-    generation = 0
-
-    def cache_clear(self) -> None:
-        self.generation += 1
-
-
-backend_caches.append(_backend := _Backend())
 
 
 class Fusion:
@@ -123,7 +111,7 @@ class Fusion:
         device = "cuda" if x.is_cuda else "cpu"
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         inputs: list[Any] = []
-        state: list[Any] = [x.dtype, x.device, x.shape[-1:], autocast, _backend.generation]
+        state: list[Any] = [x.dtype, x.device, x.shape[-1:], autocast, _library.backend_changes]
         for layer in self.layers:
             weight, bias = weight_and_bias(layer)
             inputs += weight.t() if layer._stored_transposed else weight, bias
