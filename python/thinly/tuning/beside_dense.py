@@ -1,38 +1,31 @@
-"""Timing a layer, or a fused MLP as a whole, beside its dense form."""
+"""Timing a step beside its dense form."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from thinly._timer import Timer
-from thinly.layers import Fusion
-from thinly.tuning.cache import Times
+from thinly.tuning.cache import Cache, Times
 from thinly.tuning.kernels import Step
 
 
-@dataclass(frozen=True)
-class Call:
-    """How a layer was called. `computed` differs from `dtype` under autocast."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    computed: torch.dtype
-    autocast: bool
+@contextlib.contextmanager
+def as_called(device: torch.device, autocast: torch.dtype | None) -> Iterator[None]:
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        torch.autocast(device.type, autocast, autocast is not None),
+    ):
+        yield
 
 
 def stepping(
-    layers: Sequence[Any], forward: Callable[[Tensor], Tensor], call: Call, backward: bool
+    modules: Sequence[nn.Module], forward: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor
 ) -> Step:
-    """A step on random data. It does not go through __call__, so the user's hooks see nothing."""
-    device = device_of(layers[0])
-    x = torch.randn(call.shape, dtype=call.dtype, device=device, requires_grad=backward)
-    grad = x.new_empty(*call.shape[:-1], layers[-1].out_features, dtype=call.computed).normal_()
-    trained = [p for layer in layers for p in layer.parameters() if p.requires_grad]
+    """It goes backward too if x needs a gradient."""
+    backward = x.requires_grad
+    trained = [p for module in modules for p in module.parameters() if p.requires_grad]
 
     def step() -> list[Tensor]:
         with torch.set_grad_enabled(backward):
@@ -44,17 +37,18 @@ def stepping(
     return step
 
 
-def measure(
-    timer: Timer, layers: Sequence[Any], fusion: Fusion | None, call: Call, backward: bool
+def times(
+    timer: Timer, cache: Cache, problem: object, steps: Callable[[], tuple[Step, Step]]
 ) -> Times:
-    """`layers` is one layer, or those of `fusion`."""
-    plain = [layer.to_dense() for layer in layers]
-    forwards = [layer.forward for layer in plain]
-    forward = forwards[0] if fusion is None else partial(fusion.unfused, forwards)
-    dense = stepping(plain, forward, call, backward)
-    sparse = stepping(layers, layers[0].forward if fusion is None else fusion.run, call, backward)
-    return timer.measure({"dense": lambda _: dense(), "sparse": lambda _: sparse()}, graph=False)
+    """`steps` makes the dense step and the sparse one, unless their times are known."""
+
+    def measure() -> Times:
+        dense, sparse = steps()
+        variants = {"dense": lambda _: dense(), "sparse": lambda _: sparse()}
+        return timer.measure(variants, graph=False)
+
+    return cache.times(timer.device, problem, {"dense", "sparse"}, measure)
 
 
-def device_of(layer: Any) -> torch.device:
-    return next(itertools.chain(layer.parameters(), layer.buffers())).device
+def speedup(calls: Sequence[Times]) -> float | None:
+    return sum(t["dense"] for t in calls) / sum(t["sparse"] for t in calls) if calls else None

@@ -1,9 +1,7 @@
 """Tuning a module of experts as a whole, with the routing that a sample gives it."""
 
-import contextlib
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 
 from thinly._timer import Timer, Variant
 from thinly.layers import ExpertMatrix, PackedExperts, expert_keys, expert_layer
-from thinly.tuning import kernels
+from thinly.tuning import beside_dense, kernels
 from thinly.tuning.cache import Cache, Times
 from thinly.tuning.kernels import Step
 
@@ -37,52 +35,36 @@ def call_of(x: Tensor, indices: Tensor) -> Call:
     )
 
 
-def tune_experts(cache: Cache, module: Any, calls: list[Call], backward: bool) -> float | None:
-    """Its speed over transformers' own experts with dense weights, or None with no call."""
+def tune(cache: Cache, module: Any, call: Call, backward: bool) -> Times:
+    """Its time, and that of transformers' own experts with dense weights."""
+    dtype, autocast, indices = call
     layers: list[Any] = [expert_layer(module, key) for key in expert_keys(module)]
-    totals = {"dense": 0.0, "sparse": 0.0}
-    may_wait = backward or not all(isinstance(layer, PackedExperts) for layer in layers)
-    for dtype, autocast, indices in calls:
-        device = indices.device
-        timer = (_EagerTimer if may_wait else Timer)(device, burst_seconds=0.01)
-        with (
-            torch.cuda.device(device) if indices.is_cuda else contextlib.nullcontext(),
-            torch.autocast(device.type, autocast, autocast is not None),
-        ):
-            for layer in layers:
-                if isinstance(layer, PackedExperts):
-                    layer._reported_rows = indices.numel()
-            stepping = partial(_stepping, layers[0].in_features, dtype, indices, backward)
-            # One product's rounding goes through the gate into the next.
-            kernels.choose(timer, cache, stepping(module), exact=False)
-            kinds = [(type(x).__name__, x.experts, x.out_features, x.in_features) for x in layers]
-            trained = [(p.dtype, p.requires_grad) for p in module.parameters()]
-            problem = kinds, trained, dtype, autocast, tuple(indices.shape), backward
-            measure = partial(_measure, timer, stepping, module)
-            times = cache.times(device, problem, set(totals), measure)
-        totals = {name: total + times[name] for name, total in totals.items()}
-    return totals["dense"] / totals["sparse"] if calls else None
+    packed = [layer for layer in layers if isinstance(layer, PackedExperts)]
+    for layer in packed:
+        layer._reported_rows = indices.numel()
+    may_wait = backward or len(packed) < len(layers)
+    timer = (_EagerTimer if may_wait else Timer)(indices.device, burst_seconds=0.01)
 
+    def stepping(experts: Any) -> Step:
+        """On random tokens. It does not go through __call__, so the user's hooks see nothing."""
+        x = torch.randn(len(indices), layers[0].in_features, dtype=dtype, device=indices.device)
+        shares = torch.rand(indices.shape, dtype=dtype, device=indices.device)
+        return beside_dense.stepping(
+            [experts],
+            lambda x: type(experts).forward(experts, x, indices, shares),
+            x.requires_grad_(backward),
+            torch.randn_like(x),
+        )
 
-def _measure(timer: Timer, stepping: Any, module: Any) -> Times:
-    dense, sparse = stepping(_dense_twin(module)), stepping(module)
-    return timer.measure({"dense": lambda _: dense(), "sparse": lambda _: sparse()}, graph=False)
-
-
-def _stepping(width: int, dtype: torch.dtype, indices: Tensor, backward: bool, module: Any) -> Step:
-    """A step on random tokens. It does not go through __call__, so the user's hooks see nothing."""
-    x = torch.randn(len(indices), width, dtype=dtype, device=indices.device, requires_grad=backward)
-    shares = torch.rand(indices.shape, dtype=dtype, device=indices.device)
-    trained = [p for p in module.parameters() if p.requires_grad]
-
-    def step() -> list[Tensor]:
-        with torch.set_grad_enabled(backward):
-            y = type(module).forward(module, x, indices, shares)
-        grads = torch.autograd.grad(y, [x, *trained], y, allow_unused=True) if backward else ()
-        torch.clear_autocast_cache()
-        return [y.detach(), *(each for each in grads if each is not None)]
-
-    return step
+    with beside_dense.as_called(indices.device, autocast):
+        # One product's rounding goes through the gate into the next.
+        kernels.choose(timer, cache, stepping(module), exact=False)
+        kinds = [(type(x).__name__, x.experts, x.out_features, x.in_features) for x in layers]
+        trained = [(p.dtype, p.requires_grad) for p in module.parameters()]
+        problem = kinds, trained, dtype, autocast, tuple(indices.shape), backward
+        return beside_dense.times(
+            timer, cache, problem, lambda: (stepping(_dense_twin(module)), stepping(module))
+        )
 
 
 def _dense_twin(module: Any) -> nn.Module:

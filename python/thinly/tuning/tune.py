@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinly._modes import compute_dtype
 from thinly._progress import progress
@@ -27,9 +27,19 @@ from thinly.layers import (
 from thinly.recipe import Recipe
 from thinly.records import Report
 from thinly.tuning import beside_dense, experts, kernels
-from thinly.tuning.beside_dense import Call
-from thinly.tuning.cache import Cache
+from thinly.tuning.cache import Cache, Times
+from thinly.tuning.kernels import Step
 from thinly.weights import derived
+
+
+@dataclass(frozen=True)
+class Call:
+    """How a layer was called. `computed` differs from `dtype` under autocast."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    computed: torch.dtype
+    autocast: bool
 
 
 def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Report:
@@ -66,11 +76,12 @@ def tune(model: nn.Module, sample_inputs: Any, *, backward: bool = False) -> Rep
             for name in progress(layers, "Tuning"):
                 if layers[name] in places:
                     module = places[layers[name]].holder
-                    speedups[name] = experts.tune_experts(cache, module, calls[module], backward)
-                    continue
-                fusion = fusions.get(layers[name])
-                unit = (layers[name],) if fusion is None else fusion.layers
-                speedups[name] = _tune_unit(cache, unit, fusion, calls[unit[0]], backward)
+                    found = [experts.tune(cache, module, call, backward) for call in calls[module]]
+                else:
+                    fusion = fusions.get(layers[name])
+                    unit = (layers[name],) if fusion is None else fusion.layers
+                    found = _tune_unit(cache, unit, fusion, calls[unit[0]], backward)
+                speedups[name] = beside_dense.speedup(found)
         finally:
             cache.save()
     result = report(model)
@@ -99,38 +110,43 @@ def _record_calls(model: nn.Module, layers: list[Any], sample: Any) -> dict[nn.M
 
 
 def _tune_unit(
-    cache: Cache, layers: Sequence[Layer], fusion: Fusion | None, calls: list[Call], backward: bool
-) -> float | None:
-    """A layer's or a fused MLP's speed over dense, or None with no call or no dense form."""
-    first, device = layers[0], beside_dense.device_of(layers[0])
-    timer = Timer(device, burst_seconds=0.01)
-    if not calls or (isinstance(first, Patterned) and first._pattern().too_large_to_expand):
-        return None
-    recipe = getattr(first, "recipe", Recipe())
+    cache: Cache, layers: Sequence[Any], fusion: Fusion | None, calls: list[Call], backward: bool
+) -> list[Times]:
+    """For each call, a layer's or a fused MLP's time and that of its dense form, if any."""
+    first = layers[0]
+    if isinstance(first, Patterned) and first._pattern().too_large_to_expand:
+        return []
+    device = next(itertools.chain(first.parameters(), first.buffers())).device
+    timer, recipe = Timer(device, burst_seconds=0.01), getattr(first, "recipe", Recipe())
     exact = fusion is None and not recipe.fp8 and recipe.weight_grad == "dense"
-    totals = {"dense": 0.0, "sparse": 0.0}
+    forward = first.forward if fusion is None else fusion.run
+
+    def stepping(call: Call, modules: Sequence[Any], run: Callable[[Tensor], Tensor]) -> Step:
+        """On random data. It does not go through __call__, so the user's hooks see nothing."""
+        x = torch.randn(call.shape, dtype=call.dtype, device=device, requires_grad=backward)
+        grad = x.new_empty(*call.shape[:-1], modules[-1].out_features, dtype=call.computed)
+        return beside_dense.stepping(modules, run, x, grad.normal_())
+
+    def both(call: Call) -> tuple[Step, Step]:
+        plain = [layer.to_dense() for layer in layers]
+        forwards = [layer.forward for layer in plain]
+        dense = forwards[0] if fusion is None else partial(fusion.unfused, forwards)
+        return stepping(call, plain, dense), stepping(call, layers, forward)
+
+    found = []
     for call in calls:
-        with (
-            torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-            torch.autocast(device.type, call.computed if call.autocast else None, call.autocast),
-            _random_parameters(layers),
-        ):
-            rows = math.prod(call.shape[:-1])
+        autocast = call.computed if call.autocast else None
+        with beside_dense.as_called(device, autocast), _random_parameters(layers):
             for layer in layers:
-                vars(layer)["_reported_rows"] = rows
-            forward = first.forward if fusion is None else fusion.run
-            kernels.choose(
-                timer, cache, beside_dense.stepping(layers, forward, call, backward), exact
-            )
+                vars(layer)["_reported_rows"] = math.prod(call.shape[:-1])
+            kernels.choose(timer, cache, stepping(call, layers, forward), exact)
             activation = None if fusion is None else fusion.activation
             problem = ([_identity(layer) for layer in layers], activation, call, backward)
-            measure = partial(beside_dense.measure, timer, layers, fusion, call, backward)
-            times = cache.times(device, problem, set(totals), measure)
-        totals = {name: total + times[name] for name, total in totals.items()}
+            found.append(beside_dense.times(timer, cache, problem, partial(both, call)))
     if isinstance(first, Patterned):
         # The timer's graphs are gone, and their addresses must not be taken for a later graph's.
         derived(first._pattern().first).users.in_a_graph()
-    return totals["dense"] / totals["sparse"]
+    return found
 
 
 @contextlib.contextmanager
