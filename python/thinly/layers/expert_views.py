@@ -16,6 +16,7 @@ from thinly._modes import compute_dtype
 from thinly._offload import loaded
 from thinly.layers._alignment import aligned
 from thinly.layers.base import Layer, parameter_bytes
+from thinly.layers.semi_sparse import Ranked
 from thinly.recipe import Recipe
 from thinly.records import LayerReport
 
@@ -96,11 +97,11 @@ class ExpertMatrix(nn.Module):
         return weight, mask, stored.requires_grad
 
 
-class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
+class SemiSparseExperts(ExpertMatrix, Ranked):  # type: ignore[misc, override]
     """Experts that keep their dense weights, and each choose a 2:4 mask on each call."""
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> Recipe:  # type: ignore[override]
         return self.holder._recipes[self.key]
 
     @property
@@ -110,6 +111,10 @@ class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
     @property
     def _name(self) -> str:  # type: ignore[override]
         return ".".join(filter(None, [self.holder._name, self.key]))
+
+    @property
+    def _handed_dtype(self) -> torch.dtype | None:  # type: ignore[override]
+        return vars(self.holder).get("_handed_dtype")
 
     @staticmethod
     def masked(stored: Tensor, transposed: bool, recipe: Recipe) -> Tensor:
@@ -124,7 +129,7 @@ class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
         weights = parallel.whole(self.weight)
         if self.recipe.operand != "weights":
             return torch.ones_like(self.stacked(weights), dtype=torch.bool)
-        return self.stacked(self._kept(self._as_ranked(weights)))
+        return self.stacked(self._kept(weights))
 
     def _matrices(self, weights: Tensor) -> list[Tensor]:
         """Views of the experts' (out, in) matrices: one of all, if that cuts no tile."""
@@ -135,15 +140,10 @@ class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
     def _kept(self, weights: Tensor) -> Tensor:
         """The mask of some whole experts, in the Parameter's layout."""
         kept = torch.empty(weights.shape, dtype=torch.bool, device=weights.device)
-        pairs = zip(self._matrices(kept), self._matrices(weights.contiguous()), strict=True)
+        pairs = zip(self._matrices(kept), self._matrices(weights), strict=True)
         for mask, matrix in () if weights.is_meta else pairs:
-            mask.copy_(_tile_mask.to_mask(native.choose(matrix, self.recipe._rule), *matrix.shape))
+            mask.copy_(_tile_mask.to_mask(self._choose(matrix), *matrix.shape))
         return kept
-
-    def _as_ranked(self, weights: Tensor) -> Tensor:
-        """Under FSDP2, a call ranks them in the dtype in which it is handed them."""
-        handed = vars(self.holder).get("_handed_dtype")
-        return weights if handed is None else weights.to(handed).to(weights.dtype)
 
     def _is_plain_layer(self) -> bool:
         return self.recipe.operand != "weights"
@@ -151,35 +151,7 @@ class SemiSparseExperts(ExpertMatrix, Layer):  # type: ignore[misc, override]
     def _plain_weight(self, stored: Tensor) -> Tensor:
         """The masked weights, laid out and sharded as `stored` is."""
         part, placed = parallel.in_whole_tiles(stored)
-        return placed(part.masked_fill(~self._kept(self._as_ranked(part)), 0))
-
-    def _stored_weight(self) -> Tensor:
-        """All the weights, such that ranking them in their own dtype gives the masks that train.
-
-        Where FSDP2's rounding has decided a tile's mask, that tile holds the rounded values.
-        """
-        stored = parallel.whole(self.weight)
-        if self.recipe.operand != "weights" or (ranked := self._as_ranked(stored)) is stored:
-            return stored
-        differs = (self._kept(ranked) != self._kept(stored)).to(stored.dtype)
-        tiles = nn.functional.max_pool2d(differs, 4, ceil_mode=True).bool()
-        decided = tiles.repeat_interleave(4, 1).repeat_interleave(4, 2)
-        return torch.where(decided[:, : stored.shape[1], : stored.shape[2]], ranked, stored)
-
-    def _add_decay(self, rate: float, scale: Tensor | None) -> None:
-        """Adds rate * scale * W * (1 - M) to the gradient."""
-        stored = self.weight
-        part, placed = parallel.in_whole_tiles(stored)
-        grad = stored.grad.to_local() if parallel.is_sharded(stored) else stored.grad
-        # A gradient that is cut or typed otherwise gets a term that is made apart.
-        fits = (grad.shape, grad.dtype) == (part.shape, part.dtype) and grad.is_contiguous()
-        total = grad if fits else part.new_zeros(part.shape)
-        scale = None if scale is None else scale.to(part.device, torch.float32)
-        weights = self._matrices(self._as_ranked(part).contiguous())
-        for into, weight in zip(self._matrices(total), weights, strict=True):
-            native.add_pruned(into, weight, self.recipe._rule, rate, scale)
-        if not fits:
-            stored.grad.add_(placed(total))
+        return placed(part.masked_fill(~self._kept(part), 0))
 
     def _describe(self, name: str) -> LayerReport:
         recipe, weight = self.recipe, self.weight

@@ -15,7 +15,14 @@ from thinly.functional import semi_sparse, straight_through, two_of_four
 from thinly.layers import _classes
 from thinly.layers._semi_sparse_base import LinearWithRecipe, Shape, WithRecipe
 from thinly.layers._shown_weight import ShowsMaskedWeight
-from thinly.layers.base import SharedWeights, current, dense_linear, is_conv1d, weight_and_bias
+from thinly.layers.base import (
+    Layer,
+    SharedWeights,
+    current,
+    dense_linear,
+    is_conv1d,
+    weight_and_bias,
+)
 from thinly.recipe import Recipe
 from thinly.records import LayerReport
 
@@ -25,15 +32,66 @@ _ADDED = (
 )
 
 
-class SemiSparseWeight(ShowsMaskedWeight, WithRecipe):
+class Ranked(Layer):
+    """A dense weight that is ranked in tiles: one matrix, or those of experts."""
+
+    recipe: Recipe
+    # The dtype in which FSDP2 hands it the weight, and so the one in which it ranks.
+    _handed_dtype: torch.dtype | None = None
+
+    def _matrices(self, stored: Tensor) -> list[Tensor]:
+        """The (out, in) matrices in which tiles are counted. Views, if it is contiguous."""
+        raise NotImplementedError
+
+    def _as_ranked(self, weight: Tensor) -> Tensor:
+        handed = self._handed_dtype if self._is_fsdp_managed_module else None
+        return weight if handed is None else weight.to(handed).to(weight.dtype)
+
+    def _choose(self, weight: Tensor) -> Tensor:
+        """The tile mask of an (out, in) weight, or of a part of it that cuts no tile."""
+        return native.choose(self._as_ranked(weight), self.recipe._rule)
+
+    def _stored_weight(self) -> Tensor:
+        """The whole weight, such that ranking it in its own dtype gives the mask that trains.
+
+        Where FSDP2's rounding has decided a tile's mask, that tile holds the rounded values.
+        """
+        stored = parallel.whole(current_weight(self))
+        if self.recipe.operand != "weights" or (ranked := self._as_ranked(stored)) is stored:
+            return stored
+        decided = stored.new_empty(stored.shape, dtype=torch.bool)
+        for into, matrix in zip(self._matrices(decided), self._matrices(stored), strict=True):
+            differences = self._choose(matrix) ^ native.choose(matrix, self.recipe._rule)
+            # Each tile is one 16-bit word.
+            tiles = -differences.view(torch.int16).ne(0).to(torch.int16)
+            into.copy_(_tile_mask.to_mask(tiles.view(torch.uint8), *matrix.shape))
+        return torch.where(decided, ranked, stored)
+
+    def _add_decay(self, rate: float, scale: Tensor | None) -> None:
+        """Adds rate * scale * W * (1 - M) to the gradient."""
+        stored: Any = self._parameters["weight"]
+        part, placed = parallel.in_whole_tiles(stored)
+        grad = stored.grad.to_local() if parallel.is_sharded(stored) else stored.grad
+        # A gradient that is cut, typed or laid out otherwise gets a term that is made apart.
+        fits = (grad.shape, grad.dtype, grad.layout) == (part.shape, part.dtype, part.layout)
+        fits = fits and (part.shape != stored.shape or not parallel.is_sharded(stored))
+        fits = fits and (grad.dim() == 2 or grad.is_contiguous())
+        total = grad if fits else part.new_zeros(part.shape)
+        scale = None if scale is None else scale.to(part.device, torch.float32)
+        weights = self._matrices(self._as_ranked(part))
+        for into, weight in zip(self._matrices(total), weights, strict=True):
+            native.add_pruned(into, weight, self.recipe._rule, rate, scale)
+        if not fits:
+            stored.grad.add_(placed(total))
+
+
+class SemiSparseWeight(ShowsMaskedWeight, WithRecipe, Ranked):
     """The behaviour of `SemiSparseLinear`, apart from nn.Linear so that Conv1D can share it."""
 
     _stored_transposed = False
     # Whether it is the last layer of a proven MLP, so that its input is the hidden activation.
     _ends_mlp = False
     _is_gate = False
-    # The dtype in which FSDP2 hands it the weight, and so the one in which it ranks.
-    _handed_dtype: torch.dtype | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
@@ -102,13 +160,8 @@ class SemiSparseWeight(ShowsMaskedWeight, WithRecipe):
         """From the stored orientation to (out, in), or back."""
         return matrix.t() if self._stored_transposed else matrix
 
-    def _as_ranked(self, weight: Tensor) -> Tensor:
-        handed = self._handed_dtype if self._is_fsdp_managed_module else None
-        return weight if handed is None else weight.to(handed).to(weight.dtype)
-
-    def _choose(self, weight: Tensor) -> Tensor:
-        """The tile mask of an (out, in) weight, or of a part of it that cuts no tile."""
-        return native.choose(self._as_ranked(weight), self.recipe._rule)
+    def _matrices(self, stored: Tensor) -> list[Tensor]:
+        return [stored.t() if self._stored_transposed else stored]
 
     def _masked_weight(self, stored: Tensor) -> Tensor:
         weight = self._oriented(stored)
@@ -126,36 +179,6 @@ class SemiSparseWeight(ShowsMaskedWeight, WithRecipe):
         part, placed = parallel.in_whole_tiles(stored)
         weight = self._oriented(part)
         return placed(self._oriented(_tile_mask.masked(weight, self._choose(weight))).contiguous())
-
-    def _stored_weight(self) -> Tensor:
-        """The whole weight, such that ranking it in its own dtype gives the mask that trains.
-
-        Where FSDP2's rounding has decided a tile's mask, that tile holds the rounded values.
-        """
-        stored = parallel.whole(current_weight(self))
-        if self.recipe.operand != "weights" or (ranked := self._as_ranked(stored)) is stored:
-            return stored
-        weight = self._oriented(stored)
-        differences = self._choose(weight) ^ native.choose(weight, self.recipe._rule)
-        # Each tile is one 16-bit word.
-        tiles = -differences.view(torch.int16).ne(0).to(torch.int16)
-        decided = _tile_mask.to_mask(tiles.view(torch.uint8), *weight.shape)
-        return torch.where(self._oriented(decided), ranked, stored)
-
-    def _add_decay(self, rate: float, scale: Tensor | None) -> None:
-        """Adds rate * scale * W * (1 - M) to the gradient."""
-        stored: Any = self._parameters["weight"]
-        part, placed = parallel.in_whole_tiles(stored)
-        grad = stored.grad.to_local() if parallel.is_sharded(stored) else stored.grad
-        # A gradient that is cut or typed otherwise gets a term that is made apart.
-        fits = (grad.shape, grad.dtype, grad.layout) == (part.shape, part.dtype, part.layout)
-        fits = fits and (part.shape != stored.shape or not parallel.is_sharded(stored))
-        total = grad if fits else torch.zeros_like(part)
-        scale = None if scale is None else scale.to(part.device, torch.float32)
-        weight = self._oriented(self._as_ranked(part))
-        native.add_pruned(self._oriented(total), weight, self.recipe._rule, rate, scale)
-        if not fits:
-            stored.grad.add_(placed(total))
 
     def _describe(self, name: str, fused: bool = False) -> LayerReport:
         record = super()._describe(name, fused)
@@ -225,7 +248,7 @@ class SemiSparseLinear(SemiSparseWeight, LinearWithRecipe):  # type: ignore[misc
     """
 
 
-def current_weight(layer: WithRecipe) -> Tensor:
+def current_weight(layer: Any) -> Tensor:
     stored = layer._parameters.get("weight")
     return current(layer, "weight") if stored is None else stored
 
