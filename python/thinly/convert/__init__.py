@@ -3,7 +3,6 @@
 from thinly.convert.changing import changing, making_trainable_tensors
 from thinly.convert.coverage import is_layer
 from thinly.convert.densify import densify
-from thinly.convert.forwards import rebinding_forwards
 from thinly.convert.fusion import fusion_states, running_fusions, update_fusions
 from thinly.convert.obstacles import obstacles
 from thinly.convert.prune import prune
@@ -20,9 +19,8 @@ from thinly.convert.saves import (
     is_stand_in,
     is_transformers_model,
     layer_records,
-    mark_saves,
 )
-from thinly.convert.selection import Predicate, Selector, body_layers, check_model, mlp_layers
+from thinly.convert.selection import Selector, body_layers, check_model, mlp_layers
 from thinly.convert.sparsify import sparsify
 
 __all__ = [
@@ -32,7 +30,6 @@ __all__ = [
     "QUANT_METHOD",
     "UNMASKED",
     "WEIGHTS_ALIAS",
-    "Predicate",
     "Selector",
     "allow_plain_loading",
     "body_layers",
@@ -45,12 +42,10 @@ __all__ = [
     "is_transformers_model",
     "layer_records",
     "making_trainable_tensors",
-    "mark_saves",
     "mlp_layers",
     "obstacles",
     "prune",
     "quantize",
-    "rebinding_forwards",
     "report",
     "running_fusions",
     "sparsify",

@@ -137,7 +137,7 @@ class PatternSplit(Split):
         self.fingerprint = fn(self.fingerprint)
 
     def _part_of(self, pattern: Pattern) -> Pattern:
-        return pattern.shard(self.dim, self.rank * self.extent, (self.rank + 1) * self.extent)[0]
+        return pattern.shard(self.dim, self.rank * self.extent, (self.rank + 1) * self.extent)
 
     def _by_rank(self, spread: Tensor) -> Tensor:
         """A view of shape (number, rank, rows, cols)."""
@@ -145,8 +145,7 @@ class PatternSplit(Split):
 
     def _places(self, pattern: Any) -> tuple[Tensor, Tensor]:
         """For each block, its number among those of its rank, and that rank."""
-        rows = torch.repeat_interleave(pattern.first.diff())
-        lines = pattern.columns.long() if self.dim else rows
+        lines = pattern.coordinates()[self.dim]
         owners = lines // (self.extent // pattern.block[self.dim])
         earlier = nn.functional.one_hot(owners, self.ranks).cumsum(0) - 1
         return earlier.gather(1, owners[:, None])[:, 0], owners

@@ -2,8 +2,6 @@
 
 from thinly.weights.buffers import note_count, unwatched, watched
 from thinly.weights.formats import (
-    BLOCK_SIDES,
-    FORMATS,
     BitmaskPattern,
     BlockPattern,
     CsrPattern,
@@ -27,9 +25,7 @@ from thinly.weights.reorder import Carry, carrier
 from thinly.weights.users import Users
 
 __all__ = [
-    "BLOCK_SIDES",
     "BUFFER_DTYPES",
-    "FORMATS",
     "FP8",
     "MOST_EXTENT",
     "BitmaskPattern",

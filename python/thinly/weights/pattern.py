@@ -1,7 +1,6 @@
 """What every format of a fixed pattern has. docs/file-format.md gives the layouts."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -138,10 +137,8 @@ class Pattern:
         kept = dense.flatten()[positions.clamp(max=size - 1)]
         return kept.masked_fill(positions == size, 0).view(self.values_shape)
 
-    def shard(
-        self, dim: int, start: int, stop: int
-    ) -> "tuple[Pattern, Callable[[Tensor], Tensor]]":
-        """Some rows or columns in the same format, and a function that takes their values."""
+    def shard(self, dim: int, start: int, stop: int) -> "Pattern":
+        """Some rows or columns, in the same format."""
         unit, extent = 4 if self.grouped and dim == 1 else self.block[dim], self.shape[dim]
         part = None
         if start % unit == 0 and (stop % unit == 0 or stop == extent):
@@ -151,9 +148,7 @@ class Pattern:
                 f"{('rows', 'columns')[dim]} {start} to {stop} of a {self.shape} {self.format} "
                 f"pattern cut through its groups of {unit}; use shards that are multiples of that"
             )
-        return part, lambda values: part.gather(
-            self.expand(values).narrow(dim, start, stop - start)
-        )
+        return part
 
     def _flattened(self, row: Tensor, col: Tensor) -> Tensor:
         """The `positions` of slots with these coordinates, which may lie past an edge."""

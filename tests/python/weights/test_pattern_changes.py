@@ -212,10 +212,10 @@ def test_tracers_name_the_remedy(convert, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_shard_holds_its_part_of_the_matrix(kind, dim):
-    layer, twin, _ = layer_of(kind)
-    part, take = layer._pattern().shard(dim, 16, 32)
+    layer, _, _ = layer_of(kind)
+    part = layer._pattern().shard(dim, 16, 32)
     assert part.format == layer.format
-    assert torch.equal(part.expand(take(layer.values)), twin.weight.narrow(dim, 16, 16))
+    assert torch.equal(part.mask(), layer.mask().narrow(dim, 16, 16))
     if kind == "block" or (kind == "2:4" and dim == 1):
         with pytest.raises(ValueError, match="cut through"):
             layer._pattern().shard(dim, 2, 32)
