@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <limits>
 #include <numeric>
 
@@ -17,12 +18,39 @@ bool is_block_side(int64_t side) {
          std::has_single_bit(static_cast<uint64_t>(side));
 }
 
-int64_t kept_in_row(const Pattern& pattern, int64_t row) {
-  int64_t kept = 0;
-  for (int64_t col = 0; col < pattern.cols; col += kWordCols) {
-    kept += std::popcount(word_at(pattern, row, col));
+/// The ragged word comes apart, so that the loop is vectorised.
+template <class Visit>
+void for_each_word(const Pattern& pattern, int64_t row, Visit visit) {
+  const uint8_t* bytes = bits_at(pattern, row, 0);
+  const int64_t whole = pattern.cols / kWordCols;
+  for (int64_t i = 0; i < whole; ++i) {
+    uint64_t word = 0;
+    std::memcpy(&word, bytes + i * sizeof(word), sizeof(word));
+    visit(word);
   }
-  return kept;
+  if (whole * kWordCols < pattern.cols) visit(word_at(pattern, row, whole * kWordCols));
+}
+
+/// Baseline x86-64 has no instruction for this, so std::popcount would be a call for each word.
+constexpr uint64_t count_bits(uint64_t word) {
+  word -= word >> 1 & 0x5555555555555555U;
+  word = (word & 0x3333333333333333U) + (word >> 2 & 0x3333333333333333U);
+  word = (word + (word >> 4)) & 0x0f0f0f0f0f0f0f0fU;
+  for (int shift = 8; shift < 64; shift *= 2) word += word >> shift;
+  return word & 0x7fU;
+}
+
+int64_t kept_in_row(const Pattern& pattern, int64_t row) {
+  if (pattern.cols == 0) return 0;
+  uint64_t kept = 0;
+  for_each_word(pattern, row, [&](uint64_t word) { kept += count_bits(word); });
+  return static_cast<int64_t>(kept);
+}
+
+/// A bit in each group that has three entries, of which two would share its second slot.
+constexpr uint64_t crowded_groups(uint64_t word) {
+  const uint64_t second = in_second_slot(word);
+  return second & ((second >> 1 & 0x6666666666666666U) | (second >> 2 & 0x2222222222222222U));
 }
 
 /// Rows without columns take no bytes, so a tiny file could claim billions of them.
@@ -34,12 +62,11 @@ void validate_bitmask(const Pattern& pattern) {
     const uint8_t* bytes = pattern.bitmask + row * row_bytes;
     require(pattern.cols % 8 == 0 || bytes[row_bytes - 1] >> pattern.cols % 8 == 0, "row ", row,
             " of the bitmask has a bit set past its ", pattern.cols, " columns");
-    for (int64_t col = 0; pattern.format == Format::kTwoFour && col < pattern.cols;
-         col += kWordCols) {
-      // Of three entries in a group, two would share its second slot.
-      const uint64_t second = in_second_slot(word_at(pattern, row, col));
-      const uint64_t shared =
-          second & ((second >> 1 & 0x6666666666666666U) | (second >> 2 & 0x2222222222222222U));
+    if (pattern.format != Format::kTwoFour) continue;
+    uint64_t crowded = 0;
+    for_each_word(pattern, row, [&](uint64_t word) { crowded |= crowded_groups(word); });
+    for (int64_t col = 0; crowded != 0 && col < pattern.cols; col += kWordCols) {
+      const uint64_t shared = crowded_groups(word_at(pattern, row, col));
       require(shared == 0, "row ", row, " keeps more than two of the four columns from ",
               col + std::countr_zero(shared) / 4 * 4, ", so it is not 2:4");
     }

@@ -18,24 +18,20 @@ namespace thinly::adapter {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
-constexpr int64_t kPieceBytes = int64_t{256} << 10;
+constexpr int64_t kPieceBytes = int64_t{32} << 10;
 
-/// `target` starts a cache line.
-void copy_piece(char* target, const char* source) {
+/// Whole cache lines of `target`.
+void copy_lines(char* target, const char* source, int64_t bytes) {
 #ifdef __SSE2__
-  // A prefetcher stops at each page's end, so several streams hide one another's waits.
-  constexpr int64_t kStreamBytes = kPieceBytes / 4;
-  for (int64_t line = 0; line < kStreamBytes; line += kLineBytes) {
-    for (int64_t start = line; start < kPieceBytes; start += kStreamBytes) {
-      for (int64_t at = start; at < start + kLineBytes; at += sizeof(__m128i)) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
-      }
+  for (int64_t line = 0; line < bytes; line += kLineBytes) {
+    for (int64_t at = line; at < line + kLineBytes; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
     }
   }
   _mm_sfence();
 #else
-  std::memcpy(target, source, kPieceBytes);
+  std::memcpy(target, source, bytes);
 #endif
 }
 
@@ -58,7 +54,7 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
   ends = {ends.to + head, ends.from + head};
   const auto copy = [](int64_t begin, int64_t end, void* state) {
     const auto [to, from] = *static_cast<Ends*>(state);
-    for (int64_t i = begin; i < end; ++i) copy_piece(to + i * kPieceBytes, from + i * kPieceBytes);
+    copy_lines(to + begin * kPieceBytes, from + begin * kPieceBytes, (end - begin) * kPieceBytes);
   };
   on_torch_threads(pieces, copy, &ends);
 }

@@ -6,7 +6,7 @@ from torch import Tensor
 from thinly._library import operator
 
 _copy_bytes = operator("copy_bytes")
-_LARGE_BYTES = 2**20
+_LARGE_BYTES = 2**18
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

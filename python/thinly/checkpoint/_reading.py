@@ -16,6 +16,7 @@ from thinly._printing import printable
 from thinly._text import read_settings
 from thinly.checkpoint import _checksums, _plain, folders
 from thinly.checkpoint._manifest import METADATA_KEY, Manifest, decoded, object_in, parsed
+from thinly.checkpoint._mapping import mapped
 from thinly.checkpoint._names import (
     CONFIG,
     INDEX,
@@ -172,11 +173,9 @@ class Checkpoint:
         # safetensors reports a file that may not be read as a missing one.
         file.open("rb").close()
         try:
-            # This checks every offset and shape in the header against the file's length.
-            with in_utf8(file) as place, safe_open(place, "pt") as opened, _on_the_cpu():
-                names, metadata = opened.keys(), opened.metadata() or {}
-                tensors = {name: opened.get_tensor(name) for name in names}
-        except (SafetensorError, RuntimeError, TypeError) as error:
+            with _on_the_cpu():
+                tensors, metadata = mapped(file)
+        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{who}: it is truncated, damaged or not a safetensors file ({printable(error)})"
             ) from None

@@ -205,6 +205,30 @@ def test_any_conversion_replaces_any_other(tmp_path, stored, start, meta):
     assert getattr(model[0], "recipe", None) == getattr(saved[0], "recipe", None)
 
 
+@pytest.mark.parametrize("start", [0, 1, 63])
+def test_a_large_tensor_is_filled_to_its_edges_and_no_further(tmp_path, start):
+    size, saved, model = 2**19 + 777, nn.Module(), nn.Module()
+    saved.data = nn.Buffer(torch.randint(1, 256, (size,), dtype=torch.uint8))
+    memory = torch.zeros(size + 128, dtype=torch.uint8)
+    model.data = nn.Buffer(memory[start : start + size])
+    thinly.save(saved, tmp_path)
+    thinly.load(model, tmp_path)
+    assert torch.equal(memory, nn.functional.pad(saved.data, (start, 128 - start)))
+
+
+def test_tensors_of_every_dtype_and_size_are_found_in_the_file(tmp_path):
+    saved, model = nn.Module(), nn.Module()
+    kinds = "bool uint8 int16 int32 int64 float8_e4m3fn float16 bfloat16 float32 float64 complex64"
+    for kind in kinds.split():
+        for shape in (), (0, 2), (3,), (2, 1, 5):
+            tensor = torch.randint(9, shape).to(getattr(torch, kind))
+            saved.register_buffer(f"{kind}_{len(shape)}", tensor)
+            model.register_buffer(f"{kind}_{len(shape)}", torch.zeros_like(tensor))
+    thinly.save(saved, tmp_path)
+    thinly.load(model, tmp_path)
+    assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_a_layer_too_large_to_be_dense(tmp_path):
     side = 1_000_000
     offsets, columns = torch.arange(side + 1) // 1000, torch.arange(1000) * 999

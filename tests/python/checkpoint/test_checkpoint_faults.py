@@ -89,6 +89,8 @@ def test_a_flipped_bit_in_any_tensor_is_named(file):
 
 def test_a_half_zeroed_shard(folder, monkeypatch):
     monkeypatch.setattr("thinly.checkpoint._checksums._BYTES_FOR_A_THREAD", 100)
+    monkeypatch.setattr("thinly.checkpoint._checksums._LARGE_BYTES", 50)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     thinly.load(Zoo(), folder)
     shard = min(folder.glob("*.safetensors"))
     data = shard.read_bytes()
@@ -370,7 +372,7 @@ def test_a_save_waits_for_a_load_that_is_opening_the_shards(tmp_path, monkeypatc
             time.sleep(0.1)
         return safe_open(*arguments)
 
-    monkeypatch.setattr("thinly.checkpoint._reading.safe_open", saving_meanwhile)
+    monkeypatch.setattr("thinly.checkpoint._mapping.safe_open", saving_meanwhile)
     assert which(tmp_path, models) == 0
     saver.join()
     assert which(tmp_path, models) == 1
