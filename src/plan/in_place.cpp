@@ -9,6 +9,9 @@
 namespace thinly::cuda::two_four::in_place {
 namespace {
 
+/// What the card idles for between two launches, beyond each one's own start.
+constexpr double kSecondLaunchMicroseconds = 1;
+
 bool is_quantised(const Task& task) { return task.is(Format::kTwoFour, Encoding::kFp8Rows); }
 
 int64_t chunks_of(const Task& task) { return ceil_div(task.pattern.cols, kChunkCols); }
@@ -64,6 +67,7 @@ bool can_run(const Task& task, const Setting& setting) {
   if (setting.parts > chunks || (tile.is_narrow() && setting.sharing != Sharing::kNothing)) {
     return false;
   }
+  if (setting.last_wave && (setting.parts == 1 || tile.rounds || task.is_grouped())) return false;
   if (task.is_grouped()) {
     return task.problem.groups <= kMostGroups && !tile.rounds &&
            setting.sharing != Sharing::kWeights;
@@ -134,7 +138,15 @@ double hopper_microseconds(const Task& task, const Setting& setting) {
   const double ending = ending_microseconds(task, tile, setting.parts);
   // The two limits overlap, but not wholly.
   const double overlapped = std::pow(std::pow(running, 4) + std::pow(streaming, 4), 0.25);
-  return 1.15 + rounding_microseconds(task, tile) + overlapped + waves * ending;
+  return 1.15 + overlapped + waves * ending;
+}
+
+/// There must be a full wave, and the rest must fit in one more once it is split.
+bool is_worth_two_launches(const Piece& whole, const Piece& split) {
+  const Tile tile = kTiles.at(split.setting.tile);
+  const Schedule last = split.setting.schedule(split.task);
+  return whole.task.pattern.rows > 0 && last.jobs() > 0 &&
+         last.jobs() <= resident_clusters(split.task.target, tile, last.cluster());
 }
 
 std::optional<Estimate> estimate_hopper(const Task& task, int number) {
@@ -142,19 +154,28 @@ std::optional<Estimate> estimate_hopper(const Task& task, int number) {
   const bool plain = task.is(Format::kTwoFour) && task.is_narrow() && !task.pattern.flipped &&
                      task.problem.product == Product::kLinear;
   if (task.target.backend != Backend::kHopper || !(plain || is_quantised(task)) ||
-      !can_run(task, setting) || !is_plausible(task, setting)) {
+      !can_run(task, setting)) {
     return {};
   }
-  const bool has_pass = !plain && !kTiles.at(setting.tile).rounds;
-  return Estimate{hopper_microseconds(task, setting) + padding_microseconds(task),
+  const auto [whole, split] = pieces_of(task, setting);
+  if (!is_plausible(split.task, split.setting)) return {};
+  const Tile tile = kTiles.at(setting.tile);
+  double microseconds = padding_microseconds(task) + rounding_microseconds(task, tile) +
+                        hopper_microseconds(split.task, split.setting);
+  if (setting.last_wave) {
+    if (!is_worth_two_launches(whole, split)) return {};
+    microseconds += hopper_microseconds(whole.task, whole.setting) + kSecondLaunchMicroseconds;
+  }
+  const bool has_pass = !plain && !tile.rounds;
+  return Estimate{microseconds,
                   padded_bytes(task) + (has_pass ? rounded_bytes(task) : task.row_major_x_bytes())};
 }
 
 std::string describe_hopper(const Target& /*target*/, int number) {
-  const auto [tile, sharing, parts] = Setting::of(number);
+  const auto [tile, sharing, parts, last_wave] = Setting::of(number);
   return "hopper in place " + std::to_string(kTiles.at(tile).rows()) + "x" +
          std::to_string(kTiles.at(tile).tokens) + suffix_of(sharing) +
-         (kTiles.at(tile).rounds ? " rounding x" : "") +
+         (kTiles.at(tile).rounds ? " rounding x" : "") + (last_wave ? " last wave" : "") +
          (parts > 1 ? " split " + std::to_string(parts) : "");
 }
 
@@ -171,6 +192,21 @@ Schedule Setting::schedule(const Task& task) const {
   return schedule_with(task, *this,
                        task.is_grouped() ? most_columns(task.problem.groups, tokens, width)
                                          : ceil_div(tokens, width));
+}
+
+std::array<Piece, 2> pieces_of(const Task& task, const Setting& setting) {
+  Piece whole = {task, {setting.tile, setting.sharing, 1}, 0};
+  Piece split = {task, {setting.tile, setting.sharing, setting.parts}, 0};
+  if (setting.last_wave) {
+    const Schedule all = whole.setting.schedule(task);
+    const int places = task.target.multiprocessors / all.cluster();
+    const int64_t job_rows = kTiles.at(setting.tile).rows() * (all.sharing == Sharing::kX ? 2 : 1);
+    const int in_full_waves = all.jobs() / places * places / std::max(all.columns, 1);
+    split.first_row = smaller(in_full_waves * job_rows, task.pattern.rows);
+  }
+  whole.task.pattern.rows = split.first_row;
+  split.task.pattern.rows -= split.first_row;
+  return {whole, split};
 }
 
 RowBytes RowBytes::stored(const Task& task) {

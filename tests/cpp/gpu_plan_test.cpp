@@ -168,6 +168,19 @@ TEST(InPlacePlan, FewTokensSplitTheDepthToFillTheCard) {
   EXPECT_EQ(few.workspace_bytes + many.workspace_bytes, 0);
 }
 
+TEST(InPlacePlan, ANearlyEmptyLastWaveIsSplit) {
+  using cuda::two_four::in_place::Setting;
+  const Task task = {kH100, two_four_pattern(140 * 128, 8192), aligned(DType::kBFloat16, 256)};
+  const Setting setting = Setting::of(plan(kH100, task.pattern, task.problem).setting);
+  ASSERT_TRUE(setting.last_wave);
+  const auto [whole, split] = pieces_of(task, setting);
+  const Schedule first = whole.setting.schedule(whole.task);
+  EXPECT_EQ(first.jobs() * first.cluster() % kH100.multiprocessors, 0);
+  EXPECT_EQ(first.parts, 1);
+  EXPECT_EQ(split.first_row, whole.task.pattern.rows);
+  EXPECT_EQ(split.first_row + split.task.pattern.rows, task.pattern.rows);
+}
+
 TEST(InPlacePlan, EveryQuantisedProductHasAKernel) {
   for (const Target target :
        {kH100, Target{Backend::kHopper, 1}, Target{Backend::kPortable, 108}}) {

@@ -49,50 +49,89 @@ RoundedTokens rounded(const Context& context, const MatrixView& x, Workspace& ro
   return tokens;
 }
 
+/// The part of an optional vector that belongs to a piece's rows.
+VectorView part_of(const VectorView& all, const Piece& piece) {
+  if (all.data == nullptr) return all;
+  return {static_cast<const std::byte*>(all.data) + piece.first_row * size_of(all.dtype), all.dtype,
+          piece.task.pattern.rows};
+}
+
+/// x, as all pieces read it.
+struct Tokens {
+  CUtensorMap map = {};
+  MatrixView unrounded = {};
+  const float* scales = nullptr;
+  int rows = 0;
+};
+
+Tokens tokens_of(const Context& context, const LinearCall& call, const Setting& setting,
+                 Workspace& room) {
+  const Tile tile = kTiles.at(setting.tile);
+  const bool shared = setting.sharing == Sharing::kX;
+  const int box = shared ? tile.tokens / 2 : smaller<int>(tile.tokens, call.y.rows);
+  Tokens tokens = {.rows = shared ? tile.tokens : box};
+  if (tile.rounds) {
+    tokens.unrounded = row_major(context, call.x, room);
+  } else if (call.encoding == Encoding::kFp8Rows) {
+    const RoundedTokens x = rounded(context, call.x, room);
+    tokens.map = byte_tensor_map({x.data, call.x.rows, x.pitch}, x.pitch, box, 128);
+    tokens.scales = x.scales;
+  } else {
+    const MatrixView x = row_major(context, call.x, room);
+    const ByteRows rows = {static_cast<const std::byte*>(x.data), x.rows, 2 * x.cols};
+    tokens.map = byte_tensor_map(rows, 2 * x.row_stride, box, 128);
+  }
+  return tokens;
+}
+
+void launch_piece(const Context& context, const LinearCall& call, const Piece& piece,
+                  const WeightRows& w, const Tokens& x) {
+  const Task& task = piece.task;
+  const Setting& setting = piece.setting;
+  const Tile tile = kTiles.at(setting.tile);
+  const int box_rows = tile.rows() / (setting.sharing == Sharing::kWeights ? 2 : 1);
+  const auto map = [&](const ByteRows& all, int box_bytes) {
+    const ByteRows rows = {all.row(piece.first_row), task.pattern.rows, all.bytes};
+    return byte_tensor_map(rows, all.bytes, box_rows, box_bytes);
+  };
+  MutableMatrixView y = call.y;
+  y.data = static_cast<std::byte*>(y.data) + piece.first_row * y.col_stride * size_of(y.dtype);
+  y.cols = task.features();
+  const Operands operands = {
+      .values = map(w.values, tile.row_bytes),
+      .bits = map(w.bits, kChunkCols / 8),
+      .x = x.map,
+      .unrounded_x = x.unrounded,
+      .token_scales = x.scales,
+      .row_scales = call.scales == nullptr ? nullptr : call.scales + piece.first_row,
+      .bias = part_of(call.bias, piece),
+      .schedule = setting.schedule(task),
+      .ends = call.groups.ends,
+      .groups = static_cast<int>(call.groups.count),
+      .rows = static_cast<int>(task.pattern.rows),
+      .features = static_cast<int>(y.cols),
+      .tokens = static_cast<int>(y.rows),
+      .chunks = static_cast<int>(ceil_div(call.x.cols, kChunkCols)),
+      .x_rows = x.rows,
+      .last_token = last_start(task, y.rows, tile.tokens, 1),
+      .last_slab = last_start(task, y.cols, tile.rows(), tile.rows() / tile.slabs),
+  };
+  if (call.encoding == Encoding::kFp8Rows) {
+    return launch_product<fp8::E4m3>(context, operands, setting.tile, y);
+  }
+  visit_narrow(y.dtype, [&]<class T>(T) { launch_product<T>(context, operands, setting.tile, y); });
+}
+
 }  // namespace
 
 void in_place_linear(const Context& context, const Task& task, const LinearCall& call) {
   const Setting setting = Setting::of(call.plan.setting);
-  const Tile tile = kTiles.at(setting.tile);
-  const bool quantised = call.encoding == Encoding::kFp8Rows;
-  const int box_rows = tile.rows() / (setting.sharing == Sharing::kWeights ? 2 : 1);
-  const bool shares_x = setting.sharing == Sharing::kX;
-  const int box_tokens = shares_x ? tile.tokens / 2 : smaller<int>(tile.tokens, call.y.rows);
   Workspace room = call.workspace;
-  const WeightRows w = weight_rows(context, task, call, room, 2 * tile.rows());
-  Operands operands = {
-      .values = byte_tensor_map(w.values, w.values.bytes, box_rows, tile.row_bytes),
-      .bits = byte_tensor_map(w.bits, w.bits.bytes, box_rows, kChunkCols / 8),
-      .x = {},
-      .unrounded_x = {},
-      .token_scales = nullptr,
-      .row_scales = call.scales,
-      .bias = call.bias,
-      .schedule = setting.schedule(task),
-      .ends = call.groups.ends,
-      .groups = static_cast<int>(call.groups.count),
-      .rows = static_cast<int>(call.pattern.rows),
-      .features = static_cast<int>(call.y.cols),
-      .tokens = static_cast<int>(call.y.rows),
-      .chunks = static_cast<int>(ceil_div(call.x.cols, kChunkCols)),
-      .x_rows = shares_x ? tile.tokens : box_tokens,
-      .last_token = last_start(task, call.y.rows, tile.tokens, 1),
-      .last_slab = last_start(task, call.y.cols, tile.rows(), tile.rows() / tile.slabs),
-  };
-  if (tile.rounds) {
-    operands.unrounded_x = row_major(context, call.x, room);
-  } else if (quantised) {
-    const RoundedTokens x = rounded(context, call.x, room);
-    operands.x = byte_tensor_map({x.data, call.x.rows, x.pitch}, x.pitch, box_tokens, 128);
-    operands.token_scales = x.scales;
-  } else {
-    const MatrixView x = row_major(context, call.x, room);
-    const ByteRows rows = {static_cast<const std::byte*>(x.data), x.rows, 2 * x.cols};
-    operands.x = byte_tensor_map(rows, 2 * x.row_stride, box_tokens, 128);
+  const WeightRows w = weight_rows(context, task, call, room, 2 * kTiles.at(setting.tile).rows());
+  const Tokens x = tokens_of(context, call, setting, room);
+  for (const Piece& piece : pieces_of(task, setting)) {
+    if (piece.task.pattern.rows > 0) launch_piece(context, call, piece, w, x);
   }
-  if (quantised) return launch_product<fp8::E4m3>(context, operands, setting.tile, call.y);
-  visit_narrow(call.y.dtype,
-               [&]<class T>(T) { launch_product<T>(context, operands, setting.tile, call.y); });
 }
 
 void portable_fp8_linear(const Context& context, const Task& task, const LinearCall& call) {

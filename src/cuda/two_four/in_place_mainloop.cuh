@@ -40,8 +40,10 @@ struct Shape {
   static constexpr bool kRounds = kTile.rounds;
   static constexpr int kSlabs = 1;
   static constexpr int kRows = kTile.rows();
-  static constexpr int kConsumerThreads = kTile.slabs * kGroupThreads;
-  static constexpr bool kTakesTurns = !kNarrow && kTile.slabs == 2;
+  static constexpr int kWarpgroups = kTile.slabs;  ///< That consume.
+  static constexpr int kConsumerThreads = kWarpgroups * kGroupThreads;
+  static constexpr bool kTall = kTile.is_tall();
+  static constexpr bool kTakesTurns = !kNarrow && !kTall;
   static constexpr int kTokens = kTile.tokens;
   static constexpr int kRowBytes = kTile.row_bytes;
 
@@ -103,7 +105,7 @@ class Mainloop {
   /// waits for the previous kernel as late as it can.
   __device__ __forceinline__ void start() {
     if (threadIdx.x == 0) {
-      ring_.init(sharers(), C::kRows / kRecordSide);
+      ring_.init(sharers(), C::kWarpgroups);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (threadIdx.x == C::kConsumerThreads) {
       fetch_early();
@@ -142,7 +144,7 @@ class Mainloop {
                      : GroupTile{args_.schedule.tile(job, rank_), 0, {0, args_.tokens}};
     const int job_tokens =
         args_.schedule.sharing == Sharing::kWeights ? 2 * C::kTokens : C::kTokens;
-    const int slab = smaller(tile.row * (C::kRows / kRecordSide), args_.last_slab);
+    const int slab = smaller(tile.row * C::kWarpgroups, args_.last_slab);
     return {slab, smaller(tokens.first + tile.column * C::kTokens, args_.last_token), tokens.last,
             group * args_.features + slab * kRecordSide, tokens.size() <= job_tokens};
   }
@@ -191,7 +193,7 @@ class Mainloop {
     const int count = chunks().size();
     // Rows past the edge have no bits. They are given some, to spare them the clearing.
     const uint32_t filler = place.row + 16 * warp < args_.rows ? 0 : 0x33333333;
-    Carry<1, C::kTokens / 2, C::kRows * C::kTokens <= 128 * 128> carry;
+    Carry<1, C::kTokens / 2, !C::kTall && C::kTokens <= 128> carry;
 #pragma unroll
     for (int i = 0; i < C::kTokens / 2; ++i) sums[0][i] = 0;
     ptx::pin(sums[0]);

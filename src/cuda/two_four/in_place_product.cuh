@@ -199,7 +199,7 @@ class JobBlock {
   /// A thread takes a run of features. Remote loads take long, so it has several in flight.
   __device__ __forceinline__ void add_up(int first_token, int end, int feature) {
     constexpr int kBatch = smaller(ceil_div(C::kTokens / 2, kTokensAtOnce), C::kNarrow ? 1 : 4);
-    constexpr int kPartsAtOnce = C::kNarrow ? kMostCluster : C::kRows == 128 ? 4 : 2;
+    constexpr int kPartsAtOnce = C::kNarrow ? kMostCluster : C::kTall ? 2 : 4;
     const int parts = schedule_.parts;
     const int stride = parts * kTokensAtOnce;
     const int tokens = smaller(C::kTokens, end - first_token);
@@ -300,7 +300,7 @@ __global__ __launch_bounds__(C::kThreads,
     if constexpr (!C::kNarrow) ptx::shrink_registers<40>();
     block.produce();
   } else {
-    if constexpr (!C::kNarrow) ptx::grow_registers<C::kRows == 128 ? 232 : 152>();
+    if constexpr (!C::kNarrow) ptx::grow_registers<C::kTall ? 152 : 232>();
     block.consume(warp / kGroupWarps);
   }
 }

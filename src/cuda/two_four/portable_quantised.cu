@@ -11,7 +11,7 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/runtime.h"
 #include "cuda/two_four/quantised.h"
-#include "cuda/two_four/slots.cuh"
+#include "formats/sparse_layout.h"
 #include "formats/two_four_mask.h"
 
 namespace thinly::cuda::two_four {
@@ -64,8 +64,6 @@ __global__ __launch_bounds__(kWarps* kWarpThreads) void quantised_kernel(
     }
     uint32_t a[kRowTiles][4][4];
     uint32_t metadata[kRowTiles][4];
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) clear_spare_bytes(groups[i], word_of(bits[i], q));
 #pragma unroll
     for (int i = 0; i < 4 * kRowTiles; ++i) {
       const int tile = i / 4;

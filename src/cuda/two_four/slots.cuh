@@ -27,21 +27,4 @@ __device__ __forceinline__ void clear_spare_slots(uint4& groups, uint32_t bits) 
   groups = {groups.x & filled(0), groups.y & filled(1), groups.z & filled(2), groups.w & filled(3)};
 }
 
-/// The same for eight groups of 8-bit values, and their 32 bits.
-__device__ __forceinline__ void clear_spare_bytes(uint4& groups, uint32_t bits) {
-  if (__popc(bits) == 16) return;
-  const auto second = static_cast<uint32_t>(thinly::sparse::in_second_slot(bits));
-  const uint32_t first = bits ^ second;
-  const auto filled = [&](int word) {
-    uint32_t bytes = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t nibble = 0xFU << (8 * word + i / 2 * 4);
-      bytes |= ((i % 2 == 0 ? first : second) & nibble) != 0 ? 0xFFU << 8 * i : 0;
-    }
-    return bytes;
-  };
-  groups = {groups.x & filled(0), groups.y & filled(1), groups.z & filled(2), groups.w & filled(3)};
-}
-
 }  // namespace thinly::cuda::two_four

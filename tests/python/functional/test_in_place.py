@@ -1,10 +1,11 @@
-"""The Hopper product that reads a fixed 2:4 weight in place, in 16 bits."""
+"""The Hopper product that reads a fixed 2:4 weight in place."""
 
 import pytest
 import torch
 
 from backends import forced
 from patterns import layer_and_twin, spare_slots
+from quantized_kernels import bounds, quantized
 from reference import assert_within, laid_out, product_bounds
 from thinly import tuning
 
@@ -27,10 +28,10 @@ def layer_of(rows, cols, dtype, spare):
     return layer, twin
 
 
-def in_place_results(layer, x):
+def in_place_results(layer, x, words="in place"):
     ((product, ways),) = tuning.products_of(lambda: layer(x)).items()
     results = {}
-    for way in filter(lambda way: "in place" in way, ways):
+    for way in filter(lambda way: words in way, ways):
         tuning.choose(product, way)
         results[way] = layer(x)
         assert torch.equal(layer(x), results[way]), way
@@ -61,6 +62,24 @@ def test_every_setting_equals_fp64_and_repeats_its_bits(rows, cols, dtype, spare
         x = laid_out(torch.randn(tokens, cols, device="cuda", dtype=dtype), layout)
         assert_within(
             in_place_results(layer, x), product_bounds(dtype, x, twin.weight.t(), twin.bias)
+        )
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("extra", [5, 328])
+def test_a_split_last_wave_equals_fp64(fp8, extra):
+    rows = 128 * torch.cuda.get_device_properties().multi_processor_count + extra
+    if fp8:
+        layer, weight = quantized(rows, 1000, "cuda", torch.bfloat16)
+    else:
+        layer, twin = layer_of(rows, 1000, torch.bfloat16, spare=True)
+    for tokens in 9, 129, 300:
+        x = torch.randn(tokens, 1000, device="cuda", dtype=torch.bfloat16)
+        assert_within(
+            in_place_results(layer, x, "last wave"),
+            bounds(layer, weight, x)
+            if fp8
+            else product_bounds(x.dtype, x, twin.weight.t(), twin.bias),
         )
 
 
