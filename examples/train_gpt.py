@@ -1,6 +1,6 @@
 """Finds how many steps each 2:4 recipe needs to reach the loss of dense FP8, on a byte-level GPT.
 
-    python examples/train_gpt.py    # about two minutes on a Hopper GPU
+    python examples/train_gpt.py    # about four minutes on a Hopper GPU
 
 The model is narrow, so that it sees over 20 tokens for each parameter, as in real pretraining. The
 learning rate is the best for dense. A shorter dense run tells what a step is worth, and so how many
@@ -30,9 +30,9 @@ from thinly.bench import Amount, ResultsFile
 
 DENSE = "none"
 RECIPES = ["activations", "activations:0.8,none:0.2", "weights", "weights:0.6,activations:0.4"]
-# With a longer context, a model this small learns to copy at a step that is chance, and that moves
-# its loss more than any recipe does.
-SIZES = {"width": 128, "depth": 4, "context": 32, "batch": 256, "steps": 2100, "seeds": 2}
+# In a shorter run the model learns to copy at a step that is chance, which moves its loss more
+# than any recipe does.
+SIZES = {"width": 192, "depth": 6, "context": 256, "batch": 64, "steps": 4500, "seeds": 2}
 # The most steps that the docs allow 2:4 activations, as a multiple of dense's.
 LIMITS = {"squared_relu": 1.05, "swiglu": 1.12}
 SHORTER = 0.75
@@ -63,37 +63,34 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
         self.mlp = Mlp(width, activation)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(normalised(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
-        q, k = (torch.addcmul(part * cos, part.flip(-1), sin) for part in map(normalised, (q, k)))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(normalised(x))
 
 
 class Gpt(nn.Module):
-    """Like Llama, with RMS norms, rotary positions and no biases. Queries and keys are normed."""
+    """It has RMS norms, learnt positions and no biases."""
 
     def __init__(self, options: argparse.Namespace, activation: str) -> None:
         super().__init__()
         self.bytes = nn.Embedding(256, options.width)
+        self.places = nn.Parameter(torch.empty(options.context, options.width))
         self.blocks = nn.ModuleList(Block(options.width, activation) for _ in range(options.depth))
         self.head = nn.Linear(options.width, 256, bias=False)
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.02)
-        angles = torch.arange(options.context)[:, None] * torch.logspace(0, -4, HEAD_WIDTH // 2)
-        angles = torch.cat([-angles, angles.flip(-1)], -1)
-        dtype = torch.bfloat16 if angles.is_cuda else torch.float32
-        self.cos, self.sin = angles.cos().to(dtype), angles.sin().to(dtype)
 
     def forward(self, windows: Tensor) -> Tensor:
         """The mean loss of predicting each byte of the windows from those before it."""
         windows = windows.long()
         with torch.autocast(windows.device.type, torch.bfloat16, windows.is_cuda, False):
-            x = self.bytes(windows[:, :-1]).to(self.cos.dtype)
+            x = self.bytes(windows[:, :-1]) + self.places
+            x = x.bfloat16() if x.is_cuda else x
             for block in self.blocks:
-                x = block(x, self.cos, self.sin)
+                x = block(x)
             logits = self.head(normalised(x))
         return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
@@ -126,6 +123,15 @@ def phases(recipe: str) -> list[tuple[str, float]]:
     if not math.isclose(sum(share for _, share in found), 1) or min(s for _, s in found) <= 0:
         raise ValueError(f"the shares of {recipe} must be positive and add up to 1")
     return found
+
+
+def convert(model: nn.Module, operand: str) -> None:
+    """Everything but the head is in FP8. With sparse activations, only the MLPs take MVUE."""
+    thinly.sparsify(model, thinly.Recipe(fp8=True, operand=DENSE), exclude="head")
+    if operand != DENSE:
+        recipe = thinly.Recipe(weight_grad="mvue", fp8=True, operand=operand)
+        layers = thinly.mlp_layers if operand == "activations" else None
+        thinly.sparsify(model, recipe, include=layers, exclude="head", fuse=True)
 
 
 def load_batches(options: argparse.Namespace) -> tuple[Tensor, Tensor]:
@@ -174,9 +180,7 @@ def training(
 
     scores, graphs, start, share_done = [], [], 0, 0.0
     for operand, share in phases(run.recipe):
-        weight_grad = "dense" if operand == DENSE else "mvue"
-        recipe = thinly.Recipe(weight_grad=weight_grad, fp8=True, operand=operand)
-        thinly.sparsify(model, recipe, exclude="head", fuse=True)
+        convert(model, operand)
         advance, share_done = step, share_done + share
         for count in range(start + 1, round(share_done * run.steps) + 1):
             if on_gpu and count == start + 3:
@@ -272,7 +276,7 @@ def parse() -> argparse.Namespace:
     for name, default in SIZES.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--activations", nargs="+", choices=[*LIMITS, "gelu"], default=[*LIMITS])
-    parser.add_argument("--rates", nargs="+", type=float, default=[1.5e-3, 3e-3, 6e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 2e-3, 4e-3])
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--data", type=Path, help="a folder of .py files")
     parser.add_argument(

@@ -26,12 +26,15 @@ def show(console: Console, device: torch.device, size: Size, data: bytes, plot: 
         dense = ByteGPT(size.width, size.depth, size.context)
     sparse = copy.deepcopy(dense)
     # The recipe for the same model, sooner. A CPU would gain nothing from its rounding.
-    sooner = thinly.Recipe(weight_grad="mvue", fp8=True, operand="activations")
-    thinly.sparsify(sparse, sooner if device.type == "cuda" else None, exclude="head")
+    dense_fp8 = thinly.Recipe(fp8=True, operand="none")
+    thinly.sparsify(sparse, dense_fp8 if device.type == "cuda" else None, exclude="head")
+    if device.type == "cuda":
+        sooner = thinly.Recipe(weight_grad="mvue", fp8=True, operand="activations")
+        thinly.sparsify(sparse, sooner, include=thinly.mlp_layers)
     models = {"dense": dense}
     if device.type == "cuda" and not fp8_obstacle(device, torch.bfloat16):
         rounded = models["dense FP8"] = copy.deepcopy(dense)
-        thinly.sparsify(rounded, thinly.Recipe(fp8=True, operand="none"), exclude="head")
+        thinly.sparsify(rounded, dense_fp8, exclude="head")
     runs = {name: Run(m, size, train, held_out) for name, m in (models | {"2:4": sparse}).items()}
     console.print(
         f"A byte-level GPT ({size.depth} layers, width {size.width}) on {len(data):,} bytes: "

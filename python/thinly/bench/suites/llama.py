@@ -32,6 +32,8 @@ GOALS = {
     "activations": {4096: (1.15, 1.30), 2048: (1.05, 1.20)},
     "none": {},
 }
+# The layers that take each sparse recipe. The others train in dense FP8.
+_SAMPLED = {"weights": None, "activations": thinly.mlp_layers}
 
 
 def _sides(width: int) -> list[str]:
@@ -90,9 +92,10 @@ def _convert(model: Any, side: str) -> None:
             raise BenchmarkError("the baseline needs torchao: pip install torchao") from None
         convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
     elif side != "dense":
-        weight_grad = "dense" if side == "none" else "mvue"
-        recipe = thinly.Recipe(weight_grad=weight_grad, fp8=True, operand=side)
-        thinly.sparsify(model, recipe, exclude="lm_head", fuse=True)
+        thinly.sparsify(model, thinly.Recipe(fp8=True, operand="none"))
+    if side in _SAMPLED:
+        recipe = thinly.Recipe(weight_grad="mvue", fp8=True, operand=side)
+        thinly.sparsify(model, recipe, include=_SAMPLED[side], fuse=True)
     for block in model.model.layers:
         block.compile(dynamic=False)
 
@@ -120,7 +123,7 @@ def _check(device: torch.device, width: int, side: str) -> None:
         return [output.logits.detach(), *(layer.weight.grad for layer in layers)]
 
     tolerance = 0.05 + 1.5 * FP8_ERROR * (side != "dense") + SWAP_ERROR * (side == "activations")
-    sampled = (2, 3) if side in ("weights", "activations") else ()
+    sampled = {"weights": (2, 3), "activations": (2,)}.get(side, ())
     check_alike(side, results(model), results(twin), tolerance, sampled)
 
 
