@@ -1,6 +1,7 @@
 #include "plan/in_place.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/check.h"
@@ -67,7 +68,9 @@ bool can_run(const Task& task, const Setting& setting) {
   if (setting.parts > chunks || (tile.is_narrow() && setting.sharing != Sharing::kNothing)) {
     return false;
   }
-  if (setting.last_wave && (setting.parts == 1 || tile.rounds || task.is_grouped())) return false;
+  if (setting.last_wave && (setting.parts == 1 || tile.is_narrow() || task.is_grouped())) {
+    return false;
+  }
   if (task.is_grouped()) {
     return task.problem.groups <= kMostGroups && !tile.rounds &&
            setting.sharing != Sharing::kWeights;
@@ -115,8 +118,12 @@ double chunk_microseconds(const Task& task, const Tile& tile, const Schedule& sc
 }
 
 double rounding_microseconds(const Task& task, const Tile& tile) {
-  const auto elements = static_cast<double>(task.problem.tokens * task.pattern.cols);
-  return !is_quantised(task) ? 0 : tile.rounds ? 0.081e-3 * elements : 1.55 + 0.7e-6 * elements;
+  if (!is_quantised(task)) return 0;
+  const auto tokens = static_cast<uint64_t>(task.problem.tokens);
+  const auto cols = static_cast<double>(task.pattern.cols);
+  // A block shares its warps out among a power of two of tokens.
+  return tile.rounds ? 0.081e-3 * cols * static_cast<double>(std::bit_ceil(tokens))
+                     : 1.55 + 0.7e-6 * cols * static_cast<double>(tokens);
 }
 
 /// A job's sums, from the last MMA until they are written.
@@ -141,12 +148,13 @@ double hopper_microseconds(const Task& task, const Setting& setting) {
   return 1.15 + overlapped + waves * ending;
 }
 
-/// There must be a full wave, and the rest must fit in one more once it is split.
+/// There must be a full wave, and the rest must be sure to fit in one more once it is split. Cards
+/// differ in how many clusters they can place, so a fifth of this one stays free.
 bool is_worth_two_launches(const Piece& whole, const Piece& split) {
-  const Tile tile = kTiles.at(split.setting.tile);
   const Schedule last = split.setting.schedule(split.task);
-  return whole.task.pattern.rows > 0 && last.jobs() > 0 &&
-         last.jobs() <= resident_clusters(split.task.target, tile, last.cluster());
+  const int64_t blocks = int64_t{last.jobs()} * last.cluster();
+  return whole.task.pattern.rows > 0 && blocks > 0 &&
+         5 * blocks <= 4 * int64_t{split.task.target.multiprocessors};
 }
 
 std::optional<Estimate> estimate_hopper(const Task& task, int number) {

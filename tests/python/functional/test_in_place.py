@@ -73,7 +73,7 @@ def test_a_split_last_wave_equals_fp64(fp8, extra):
         layer, weight = quantized(rows, 1000, "cuda", torch.bfloat16)
     else:
         layer, twin = layer_of(rows, 1000, torch.bfloat16, spare=True)
-    for tokens in 9, 129, 300:
+    for tokens in 40, 129, 300:
         x = torch.randn(tokens, 1000, device="cuda", dtype=torch.bfloat16)
         assert_within(
             in_place_results(layer, x, "last wave"),
