@@ -7,7 +7,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 NATIVE := $(shell find CMakeLists.txt cmake include src tests/cpp)
 SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 
-.PHONY: demo test cpp-example sanitize lint format wheel clean programs
+.PHONY: demo test cpp-example sanitize lint format wheel clean programs linters
 
 demo: .venv/installed
 	$(BIN)/thinly demo
@@ -32,8 +32,7 @@ sanitize: | programs
 	cmake --build build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/tests/cpp/thinly_tests --gtest_brief=1
 
-lint: .venv/installed
-	scripts/ensure-packages.sh clang-format clang-tidy
+lint: .venv/installed | linters
 	clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -54,6 +53,9 @@ clean:
 
 programs:
 	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev nlohmann-json3-dev libxxhash-dev
+
+linters: | programs
+	scripts/ensure-packages.sh clang-format clang-tidy-22
 
 # Few of the installed modules are ever imported, so Python compiles those as it meets them.
 .venv/tools: | programs

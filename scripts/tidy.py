@@ -8,6 +8,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# Older versions check the system's headers too, and take three times as long.
+PROGRAM = "clang-tidy-22"
+
 
 def main(build: Path) -> int:
     commands = json.loads((build / "compile_commands.json").read_text())
@@ -17,7 +20,7 @@ def main(build: Path) -> int:
         Path(folder, "compile_commands.json").write_text(json.dumps(list(once.values())))
 
         def fails(file: str) -> bool:
-            command = ["clang-tidy", "--quiet", "-p", folder, file]
+            command = [PROGRAM, "--quiet", "-p", folder, file]
             result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode != 0:
                 print(result.stdout or result.stderr, flush=True)

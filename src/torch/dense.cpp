@@ -21,7 +21,7 @@ void multiply_dense(const Call& call, const Matrix& a, const Matrix& b, const Ma
 
 Optional bias_in(const Call& call, const Optional& bias, DType dtype) {
   if (!bias || dtype_of(*bias) == dtype) return bias;
-  const Tensor rounded = call.empty({bias->numel()}, dtype);
+  Tensor rounded = call.empty({bias->numel()}, dtype);
   dispatch("aten::copy_", "", rounded, *bias, false);
   return rounded;
 }

@@ -17,10 +17,10 @@ struct Operator {
 
 }  // namespace thinly::adapter
 
-#define THINLY_REGISTER(operators)                                                  \
-  STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {                                        \
-    for (const Operator& each : operators) m.def(each.schema);                      \
-  }                                                                                 \
-  STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {                 \
-    for (const Operator& each : operators) m.impl(each.name().c_str(), each.boxed); \
+#define THINLY_REGISTER(operators)                                                    \
+  STABLE_TORCH_LIBRARY_FRAGMENT(thinly, m) {                                          \
+    for (const Operator& each : (operators)) m.def(each.schema);                      \
+  }                                                                                   \
+  STABLE_TORCH_LIBRARY_IMPL(thinly, CompositeExplicitAutograd, m) {                   \
+    for (const Operator& each : (operators)) m.impl(each.name().c_str(), each.boxed); \
   }

@@ -68,7 +68,7 @@ Tokens tokens_of(const Context& context, const LinearCall& call, const Setting& 
                  Workspace& room) {
   const Tile tile = kTiles.at(setting.tile);
   const bool shared = setting.sharing == Sharing::kX;
-  const int box = shared ? tile.tokens / 2 : smaller<int>(tile.tokens, call.y.rows);
+  const int box = shared ? tile.tokens / 2 : smaller(tile.tokens, static_cast<int>(call.y.rows));
   Tokens tokens = {.rows = shared ? tile.tokens : box};
   if (tile.rounds) {
     tokens.unrounded = row_major(context, call.x, room);
