@@ -18,17 +18,18 @@ bool is_block_side(int64_t side) {
          std::has_single_bit(static_cast<uint64_t>(side));
 }
 
-/// The ragged word comes apart, so that the loop is vectorised.
-template <class Visit>
-void for_each_word(const Pattern& pattern, int64_t row, Visit visit) {
-  const uint8_t* bytes = bits_at(pattern, row, 0);
+/// `total = add(total, word)` over a row. The ragged word comes apart, so the loop is vectorised.
+template <class Add>
+uint64_t fold_words(const Pattern& pattern, int64_t row, Add add) {
   const int64_t whole = pattern.cols / kWordCols;
+  uint64_t total = 0;
   for (int64_t i = 0; i < whole; ++i) {
     uint64_t word = 0;
-    std::memcpy(&word, bytes + i * sizeof(word), sizeof(word));
-    visit(word);
+    std::memcpy(&word, bits_at(pattern, row, 0) + i * sizeof(word), sizeof(word));
+    total = add(total, word);
   }
-  if (whole * kWordCols < pattern.cols) visit(word_at(pattern, row, whole * kWordCols));
+  const int64_t col = whole * kWordCols;
+  return col < pattern.cols ? add(total, word_at(pattern, row, col)) : total;
 }
 
 /// Baseline x86-64 has no instruction for this, so std::popcount would be a call for each word.
@@ -36,15 +37,14 @@ constexpr uint64_t count_bits(uint64_t word) {
   word -= word >> 1 & 0x5555555555555555U;
   word = (word & 0x3333333333333333U) + (word >> 2 & 0x3333333333333333U);
   word = (word + (word >> 4)) & 0x0f0f0f0f0f0f0f0fU;
-  for (int shift = 8; shift < 64; shift *= 2) word += word >> shift;
-  return word & 0x7fU;
+  word += word >> 8;
+  word += word >> 16;
+  return (word + (word >> 32)) & 0x7fU;
 }
 
 int64_t kept_in_row(const Pattern& pattern, int64_t row) {
-  if (pattern.cols == 0) return 0;
-  uint64_t kept = 0;
-  for_each_word(pattern, row, [&](uint64_t word) { kept += count_bits(word); });
-  return static_cast<int64_t>(kept);
+  return static_cast<int64_t>(fold_words(
+      pattern, row, [](uint64_t kept, uint64_t word) { return kept + count_bits(word); }));
 }
 
 /// A bit in each group that has three entries, of which two would share its second slot.
@@ -63,8 +63,8 @@ void validate_bitmask(const Pattern& pattern) {
     require(pattern.cols % 8 == 0 || bytes[row_bytes - 1] >> pattern.cols % 8 == 0, "row ", row,
             " of the bitmask has a bit set past its ", pattern.cols, " columns");
     if (pattern.format != Format::kTwoFour) continue;
-    uint64_t crowded = 0;
-    for_each_word(pattern, row, [&](uint64_t word) { crowded |= crowded_groups(word); });
+    const uint64_t crowded = fold_words(
+        pattern, row, [](uint64_t found, uint64_t word) { return found | crowded_groups(word); });
     for (int64_t col = 0; crowded != 0 && col < pattern.cols; col += kWordCols) {
       const uint64_t shared = crowded_groups(word_at(pattern, row, col));
       require(shared == 0, "row ", row, " keeps more than two of the four columns from ",

@@ -75,7 +75,8 @@ class Change:
             key
             for key, place in self.places.items()
             if place.is_parameter
-            and all(joined(name, f"{key}_{end}") in checkpoint.tensors for end in ("orig", "mask"))
+            and joined(name, f"{key}_orig") in checkpoint.tensors
+            and joined(name, f"{key}_mask") in checkpoint.tensors
         ]
         for key in self._masked:
             place = self.places[f"{key}_orig"] = self.places.pop(key)

@@ -19,9 +19,9 @@ def compute(checkpoint: Checkpoint, modules: dict[str, nn.Module]) -> dict[str, 
 
     They follow the configuration and this release of transformers, as they do for a dense model.
     """
-    slots = _slots.slots_of(modules)
-    wanted = {name for name, slot in slots.items() if slot.is_transient and slot.get().is_meta}
     owners = {name: module for name, module in modules.items() if is_transformers_model(module)}
+    slots = _slots.slots_of(modules) if owners else {}
+    wanted = {name for name, slot in slots.items() if slot.is_transient and slot.get().is_meta}
     for prefix, owner in owners.items() if checkpoint.is_plain else ():
         omitted = {_slots.joined(prefix, key) for key in owner._keys_to_ignore_on_save or ()}  # type: ignore[union-attr]
         wanted |= (omitted & slots.keys()) - checkpoint.tensors.keys()

@@ -63,7 +63,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint, device: DeviceLike) -> Non
     }
     for change, own in tensors.items():
         change.prepare(own)
-    kept = set(map(id, model.parameters()))
+    kept = {id(p) for module in model.modules() for p in module._parameters.values()}
     replaces = any(place.is_parameter and id(new) not in kept for place, new in chosen.items())
     if replaces and parallel.ddp_around(modules[""]) is not None:
         raise ValueError(f"{who}: the model needs new Parameters; load it before DDP wraps it")
@@ -85,13 +85,14 @@ def finish(model: nn.Module, changes: Iterable[Change]) -> None:
         _torch_masks.refresh(change.module)
         if change.record is not None and change.record.fuse:
             fused.add(change.module)
-    update_fusions(model, fused, fuse=True)
+    if fused:
+        update_fusions(model, fused, fuse=True)
     update_fusions(model, set(filter(is_linear, model.modules())) - fused, fuse=False)
 
 
 def _check_unwrapped(who: str, modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if getattr(module, "_is_fsdp_managed_module", False):
+        if vars(module).get("_is_fsdp_managed_module"):
             raise ValueError(
                 f"{who}: the model is under FSDP2; load it before wrapping it, "
                 "or resume with torch.distributed.checkpoint"
