@@ -1,6 +1,6 @@
 """What pruning costs a language model: the quality tables of docs/performance.md.
 
-A row is a method, a pattern and perhaps one more step, as in refit-2of4-distilled. Figures and
+A row is a method, a pattern and any further steps, as in refit-2of4-distilled-fp8. Figures and
 pruned weights are kept in --out, so a run that is started again does only what is missing. The
 figures also go into a results file of `thinly bench`.
 
@@ -29,7 +29,9 @@ from thinly.bench import Amount, ResultsFile
 
 GPT2 = "openai-community/gpt2"
 METHODS = {"wanda": thinly.Wanda, "sparsegpt": thinly.SparseGPT, "refit": thinly.Refit}
-ROW = re.compile(r"(magnitude|wanda|sparsegpt|refit)-(\d\d|2of4)(?:-(keep\d\d|distilled|fp8))?")
+ROW = re.compile(
+    r"(magnitude|wanda|sparsegpt|refit)-(\d\d|2of4)(?:-(keep\d\d|distilled))?(?:-fp8)?"
+)
 ROWS = ["dense"] + [f"{m}-{p}" for p in ("50", "2of4") for m in ("magnitude", *METHODS)]
 # The packed model, its masked dense twin, the model after a short fine-tune, and the packed model
 # on --other. A model that is not causal is scored by its agreement with the dense one.
@@ -38,6 +40,7 @@ COLUMNS = ["packed", "twin", "fine-tuned", "other"]
 RATIOS = [
     ("sparsegpt-50", "dense", "packed", 1.5),
     ("refit-2of4-fp8", "refit-2of4", "packed", 1.02),
+    ("refit-2of4-distilled-fp8", "refit-2of4-distilled", "packed", 1.02),
     ("refit-2of4", "sparsegpt-2of4", "seconds", 5.0),
 ] + [
     (f"{method}-{pattern}", f"magnitude-{pattern}", "packed", 1.0)
@@ -62,18 +65,19 @@ class Pruner:
         model, stored = copy.deepcopy(self.dense), self.folder / f"{row}.safetensors"
         if row == "dense":
             return model
+        if row.endswith("-fp8"):
+            model = self.model(row.removesuffix("-fp8"))
+            thinly.quantize(model, "fp8")
+            return model
         if stored.exists():
             thinly.load(model, stored)
             return model
         method, pattern, extra = ROW.fullmatch(row).groups("")
-        if extra in ("distilled", "fp8"):
+        if extra == "distilled":
             model = self.model(f"{method}-{pattern}")
         # On a CPU, the time of all threads, which other programs do not change.
         clock = time.process_time if model.device.type == "cpu" else time.perf_counter
         began = clock()
-        if extra == "fp8":
-            thinly.quantize(model, "fp8")
-            return model
         if extra == "distilled":
             with in_bf16(model, self.dense):
                 thinly.distil(
@@ -151,7 +155,7 @@ def main(
     calibration_windows: int = 16,
     context: int = 1024,
     steps: Annotated[int, typer.Option(help="Of the fine-tune.")] = 24,
-    distil_tokens: int = 98304,
+    distil_tokens: int = 259072,
     json_path: Annotated[Path | None, typer.Option("--json")] = None,
 ) -> None:
     for row in rows:

@@ -18,6 +18,7 @@ _STEPS = {
     "": "",
     "fp8": ", in FP8",
     "distilled": ", distilled",
+    "distilled-fp8": ", distilled, in FP8",
     "keep10": ", `keep_dense=0.1`",
     "keep25": ", `keep_dense=0.25`",
 }
@@ -59,7 +60,7 @@ def _table(runs: Runs, suite: str, headings: list[str], columns: list[str]) -> s
 
     names = (name.removesuffix(": packed") for name in found if name.endswith(": packed"))
     rows = []
-    for parts in sorted(([*name.split("-"), "", ""][:3] for name in names), key=order):
+    for parts in sorted(([*name.split("-", 2), "", ""][:3] for name in names), key=order):
         (method, pattern, step), name = parts, "-".join(filter(None, parts))
         if suite.startswith("agreement") and pattern != "2of4":
             continue  # The table of int8 has an encoder's other sparsities.
