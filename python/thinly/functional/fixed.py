@@ -167,7 +167,7 @@ def _run_linear(
         column_major,
     )
     if y.is_cuda and is_current_stream_capturing():
-        known.note_capture(first, columns, y, through_twin=type(layout) is list)
+        known.users.note_capture(y, through_twin=type(layout) is list)
     return [y]
 
 
@@ -241,7 +241,7 @@ def _run_convert(source: Tensor, *inputs: Any) -> list[Tensor]:
     known = derived(inputs[0])
     result = known.call(_convert, *inputs[:4], source, inputs[4])
     if result.is_cuda and is_current_stream_capturing():
-        known.note_capture(inputs[0], inputs[1], result, through_twin=type(inputs[2]) is list)
+        known.users.note_capture(result, through_twin=type(inputs[2]) is list)
     return [result]
 
 

@@ -113,7 +113,7 @@ def _note_use(bitmask: Tensor, y: Tensor, recorded: bool) -> None:
     if users.first_node:
         users.check_forward(recorded)
     if y.is_cuda and is_current_stream_capturing():
-        derived(bitmask).note_capture(bitmask, None, y, through_twin=False)
+        users.note_capture(y, through_twin=False)
 
 
 def _run_fixed(

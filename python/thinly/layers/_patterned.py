@@ -98,12 +98,27 @@ class Patterned(Layer):
             for average in guards.averages_of(self):
                 average._follow(pattern.to(average._pattern().device, copy=True))
 
+    def _may_be_captured(self) -> bool:
+        return "_layout" in vars(self) and derived(self._pattern().first).users.was_captured()
+
+    def _follow_a_write(self) -> None:
+        """Renews what a CUDA graph reads, after a write straight to a buffer."""
+        pattern = self._pattern()
+        if pattern.first.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        try:
+            pattern.inspect("the stored pattern is malformed")
+        except ValueError:
+            # More of it may be about to be written. Until then the graph has the old forms.
+            return
+        derived(pattern.first).refresh(pattern)
+
     def _hold(self, pattern: Pattern) -> None:
         with torch.inference_mode(False):
             buffers = pattern.buffers()
             for name in BUFFER_DTYPES.keys() - buffers.keys():
                 self._buffers.pop(name, None)
-            self._buffers.update({name: watched(array) for name, array in buffers.items()})
+            self._buffers.update({name: watched(array, self) for name, array in buffers.items()})
         self._layout, self._slots = pattern.layout, pattern.slots
         self._enlist()
 
@@ -137,7 +152,7 @@ class Patterned(Layer):
     def _own_buffers(self) -> None:
         buffers: Any = self._buffers
         for name in BUFFER_DTYPES.keys() & buffers.keys():
-            buffers[name] = watched(buffers[name])
+            buffers[name] = watched(buffers[name], self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

@@ -1,24 +1,33 @@
 """A pattern's arrays as a layer holds them: every write is seen, and compilers take any count."""
 
+import re
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinly.weights import replays
 from thinly.weights.pattern import Pattern
 
 # The CPU compares a pattern's bytes whenever it relies on them.
 _UNCOMPARED = {"cuda"}
 _COUNTED = r".*\._parameters\['values'\]$,.*\._buffers\['column_indices'\](\.alias)?$"
+_IN_PLACE = r"[a-z]\w*[^_]_|__(setitem|iand|ior|ixor|iadd|isub|imul|ilshift|irshift)__"
+_WRITES = [name for name in dir(Tensor) if re.fullmatch(_IN_PLACE, name) and name != "set_"]
+_VIEWS = ("detach", "__getitem__", "view", "reshape", "flatten", "narrow", "select", "t")
 _first_counts: dict[tuple[int, ...], int] = {}
 
 
 class _Watched(Tensor):
-    """A plain tensor, except that a write through its `data` raises its version too."""
+    """A plain tensor, except that a write through its `data` raises its version too.
+
+    A CUDA graph's replay looks at no version, so while there is one, a write also tells the layer.
+    """
 
     # The same memory and version. In older torches, compiled code cannot pass a subclass on.
     alias: Tensor
+    layer: Callable[[], Any] = staticmethod(lambda: None)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -41,9 +50,40 @@ class _Watched(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Tensor.detach(self).__reduce_ex__(protocol)
 
+    def _captured_layer(self) -> Any:
+        layer = None if torch.compiler.is_compiling() else self.layer()
+        return layer if layer is not None and layer._may_be_captured() else None
 
-def watched(array: Tensor) -> Tensor:
-    """A layer's array, or its like, with a version that every write raises."""
+    def _passed_on(self, view: Tensor) -> Tensor:
+        layer = self._captured_layer()
+        shares = layer is not None and view.untyped_storage() is self.untyped_storage()
+        return watched(view, layer) if shares else view
+
+
+def _writing(name: str) -> Callable[..., Any]:
+    def write(self: _Watched, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(Tensor, name)(self, *args, **kwargs)
+        if (layer := self._captured_layer()) is not None:
+            layer._follow_a_write()
+        return result
+
+    return write
+
+
+def _viewing(name: str) -> Callable[..., Any]:
+    def view(self: _Watched, *args: Any, **kwargs: Any) -> Tensor:
+        return self._passed_on(getattr(Tensor, name)(self, *args, **kwargs))
+
+    return view
+
+
+for _names, _method in (_WRITES, _writing), (_VIEWS, _viewing):
+    for _name in _names:
+        setattr(_Watched, _name, _method(_name))
+
+
+def watched(array: Tensor, layer: Any) -> Tensor:
+    """The layer's array, or its like, with a version that every write raises."""
     if array.is_inference():
         with torch.inference_mode(False):
             array = array.clone()
@@ -51,7 +91,8 @@ def watched(array: Tensor) -> Tensor:
         with torch.inference_mode(False):
             array = Tensor._make_subclass(_Watched, array)
             array.alias = array.detach()
-        replays.watch()
+    if type(array) is _Watched:
+        array.layer = weakref.ref(layer)
     return array
 
 

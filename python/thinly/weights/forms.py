@@ -18,7 +18,6 @@ from torch import Tensor
 from thinly._library import operator, restored
 from thinly.weights.formats import pattern_of
 from thinly.weights.pattern import Pattern
-from thinly.weights.replays import Reads
 from thinly.weights.users import Users
 
 _derive = operator("sparse_derive")
@@ -69,24 +68,9 @@ class Derived:
             else:
                 self._add(int(request[1]), first.device)
 
-    def note_capture(
-        self, first: Tensor, columns: Tensor | None, result: Tensor, through_twin: bool
-    ) -> None:
-        """Says that a CUDA graph has captured a call, so its replays must follow any write."""
-
-        def check() -> None:
-            is_stale = self._doubted or self._version != _version(first, columns)
-            if is_stale and self._version is not None:
-                self.follow(pattern_of(first, columns, *self._key))
-
-        self.users.note_capture(result, through_twin)
-        if self._version is not None and (reads := Reads.latest()) is not None:
-            reads.add(self, [first] if columns is None else [first, columns], check)
-
     def doubt(self) -> None:
         """Says that the pattern may be overwritten."""
         self._doubted = True
-        Reads.doubts += 1
 
     def serves(self, pattern: Pattern) -> bool:
         """Whether the kernels that were chosen for the old pattern would be right for this one."""
@@ -95,7 +79,7 @@ class Derived:
         return not self._traits & ~pattern.inspect("the new pattern is malformed")[2]
 
     def refresh(self, pattern: Pattern) -> None:
-        """Says that it has been, so that no later call or replay has to wait for the device."""
+        """Says that it has been. A CUDA graph would not ask again before its replay."""
         if self._stored is not None:
             self.follow(pattern)
 

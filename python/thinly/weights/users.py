@@ -53,6 +53,10 @@ class Users:
         if not (through_twin and "torch._inductor.cudagraph_trees" in sys.modules):
             self._captures.add(result.data_ptr())
 
+    def was_captured(self) -> bool:
+        """Unlike `in_a_graph` it costs nothing, and the graph may be gone."""
+        return bool(self._captures)
+
     def in_a_graph(self) -> bool:
         """Whether a graph that has captured the pattern still has its memory."""
         if self._captures:

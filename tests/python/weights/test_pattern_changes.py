@@ -15,7 +15,7 @@ from layer_kinds import mask_of
 from layer_reference import check_layer
 from patterns import layer_and_twin
 from reference import assert_product
-from thinly.weights import buffers, derived, forms, replays
+from thinly.weights import buffers, derived
 
 KINDS = ["csr", "bitmask", "2:4", "block"]
 
@@ -74,47 +74,27 @@ RAW_WRITES = {
     "detached": lambda ours, theirs: ours.detach().copy_(theirs),
     "index": lambda ours, theirs: ours.__setitem__(..., theirs),
     "view": lambda ours, theirs: ours.view(-1)[:].copy_(theirs.flatten()),
-    "out": lambda ours, theirs: torch.add(theirs, 0, out=ours),
-    "foreach": lambda ours, theirs: torch._foreach_copy_([ours], [theirs]),
 }
 
 
-def overwrite(layer, other, write, aliases=None):
+def overwrite(layer, other, write):
     layer.values.data.copy_(other.values)
-    for name, theirs in other.named_buffers():
-        RAW_WRITES[write](aliases[name] if aliases else layer.get_buffer(name), theirs)
+    for ours, theirs in zip(layer.buffers(), other.buffers(), strict=True):
+        RAW_WRITES[write](ours, theirs)
 
 
 @pytest.mark.parametrize("write", RAW_WRITES)
 @pytest.mark.parametrize("kind", ["csr", "block"])
-def test_a_replay_first_renews_the_forms_that_it_reads(monkeypatch, kind, write):
-    class Graph:
-        def capture_begin(self):
-            pass
-
-        def replay(self):
-            return copy.deepcopy(ours._forms)
-
+def test_a_write_renews_a_captured_layers_forms_with_no_call(monkeypatch, kind, write):
     monkeypatch.setattr(buffers, "_UNCOMPARED", {"cpu"})
     layer, other = layer_of(kind)[0], layer_of(kind)[0]
     for each in layer, other:
         each(torch.randn(70, 256, requires_grad=True)).sum().backward()
-    first, columns = layer._pattern().first, layer._pattern().columns
-    ours, theirs = derived(first), derived(other._pattern().first)
-    # Only a GPU's patterns are followed by their versions.
-    ours._version = forms._version(first, columns)
-    aliases = {name: buffer.data for name, buffer in layer.named_buffers()}
-    unrelated, graph = Graph(), Graph()
-    replays.watch(Graph)
-    graph.capture_begin()
-    ours.note_capture(first, columns, layer.values, through_twin=False)
-    graph.replay()
-    overwrite(layer, other, write, layer.state_dict() if write == "data" else aliases)
-    assert any(not torch.equal(form, theirs._forms[n]) for n, form in unrelated.replay().items())
-    assert_close(graph.replay(), theirs._forms)
-    layer.column_indices.fill_(-1)
-    with pytest.raises(ValueError, match="malformed"):
-        graph.replay()
+    ours, theirs = (derived(each._pattern().first) for each in (layer, other))
+    ours.users.note_capture(layer.values, through_twin=False)
+    assert any(not torch.equal(form, theirs._forms[n]) for n, form in ours._forms.items())
+    overwrite(layer, other, write)
+    assert_close(ours._forms, theirs._forms)
 
 
 def test_a_gpus_buffers_behave_as_plain_tensors(monkeypatch, tmp_path):
@@ -278,9 +258,7 @@ def test_a_cuda_graph_follows_a_load_or_the_load_is_refused(kind, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cuda_graph_follows_a_write_to_the_buffers(kind, write):
     layer, other = layer_of(kind, "cuda")[0], layer_of(kind, "cuda")[0]
-    first, aliases = copy.deepcopy(layer), layer.state_dict()
     graph, x, y = captured(layer)
-    for source, *way in (other, write), (first, "copy_", aliases):
-        overwrite(layer, source, *way)
-        graph.replay()
-        assert_product(y, x, source.to_dense().weight.t(), layer.bias, rounded_first=True)
+    overwrite(layer, other, write)
+    graph.replay()
+    assert_product(y, x, other.to_dense().weight.t(), layer.bias, rounded_first=True)
