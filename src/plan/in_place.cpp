@@ -113,7 +113,9 @@ double chunk_microseconds(const Task& task, const Tile& tile, const Schedule& sc
     return alone * (1 + 0.42 * std::min(crowd, 2.0) + (crowd > 1 ? 0.93 : 0));
   }
   const double alone = (is_quantised(task) ? 0.03 : 0) + (0.187 + 0.00191 * tile.tokens) * element;
-  const double traffic = schedule.sharing == Sharing::kWeights ? 0.2 : 0.32;
+  // Sharing x pays only in a long run of the widest tile, which the card's power limits.
+  const bool spares_power = schedule.sharing == Sharing::kX && tile.tokens == 256 && crowd > 4;
+  const double traffic = schedule.sharing == Sharing::kWeights ? 0.2 : spares_power ? 0.28 : 0.32;
   return alone * (0.08 + 0.46 * tile.slabs) * (1 + traffic * std::min(crowd, 1.0));
 }
 
