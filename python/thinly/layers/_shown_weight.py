@@ -3,15 +3,11 @@
 nn.MultiheadAttention does that, and any model may, on any branch. So each read is observed as it
 happens, which costs the layer's own calls nothing. A read from inside a forward gets the masked
 weight. So does a matrix product in any other method of a module that is called with data, such as
-`encode(x)`, and in a function that is called with data and itself multiplies, such as a loss.
-Everyone else, such as an optimizer, a hook or a loader, gets what is stored.
+`encode(x)`. Everyone else, such as an optimizer, a hook or a loader, gets what is stored.
 """
 
-import dis
-import functools
 import inspect
 import math
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -51,10 +47,6 @@ _PRODUCTS = {
 }
 # What may lie between a weight and its product, beside a view.
 _RECASTS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "mT", "reshape"}
-# These may too, but are as likely part of an update, so both their results are kept.
-_ARITHMETIC = re.compile(
-    r"(__[ri]?)?(add|sub|mul|div|truediv|neg)_{0,2}|[hv]?stack|(con)?cat(enate)?|normalize"
-)
 
 
 def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
@@ -66,8 +58,7 @@ def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
         # The compiler drops it if only its dtype or shape is read.
         return _masked(layer, stored)
     forward = reading_forward(sys._getframe(1))
-    is_masked = not isinstance(layer, MasksTokens)
-    reader = forward or _reading_method(sys._getframe(1), or_function=is_masked)
+    reader = forward or _reading_method(sys._getframe(1))
     if reader is None or is_sharded(stored):
         return None
     name = getattr(reader, "co_qualname", reader.co_name).rpartition("<locals>.")[2]
@@ -81,9 +72,7 @@ def shown_weight(layer: Any, stored: Tensor) -> Tensor | None:
         return expand()
     is_dense = isinstance(layer, ShowsMaskedWeight)
     like, target = _StandIn.apply(stored, layer), stored if is_dense else None
-    lazy = _LazyWeight.of(like, expand, target, only_products=is_dense and forward is None)
-    lazy._follows_arithmetic = is_masked and lazy._only_products and _multiplies(reader)
-    return lazy
+    return _LazyWeight.of(like, expand, target, only_products=is_dense and forward is None)
 
 
 class ShowsMaskedWeight(nn.Module):
@@ -180,13 +169,13 @@ def reading_forward(frame: FrameType | None) -> CodeType | None:
     return None
 
 
-def _reading_method(frame: FrameType | None, or_function: bool) -> CodeType | None:
-    """The code that was given tensors and may multiply them, outside any module's call."""
+def _reading_method(frame: FrameType | None) -> CodeType | None:
+    """The method of a module that was given tensors, if it reads outside any module's call."""
     while frame is not None and frame.f_code.co_name == "weight":
         frame = frame.f_back
     if frame is None or _package(frame).startswith("torch."):
         return None
-    found = frame.f_code if or_function and _multiplies(frame.f_code) and _has_data(frame) else None
+    found = None
     while frame is not None:
         if _package(frame) == _MODULE or _package(frame).startswith("thinly."):
             return None
@@ -197,22 +186,11 @@ def _reading_method(frame: FrameType | None, or_function: bool) -> CodeType | No
 
 
 def _is_method_on_data(frame: FrameType) -> bool:
-    is_method = frame.f_code.co_varnames[:1] == ("self",)
-    return is_method and isinstance(frame.f_locals.get("self"), nn.Module) and _has_data(frame)
-
-
-@functools.lru_cache(1024)
-def _multiplies(code: CodeType) -> bool:
-    """Whether it spells a matrix product. Other code may count on a Parameter's identity."""
-    # Python 3.10 has an instruction for each operator.
-    steps = (step.opname + step.argrepr for step in dis.get_instructions(code))
-    has_operator = any(re.match(r"BINARY_OP@|\w+_MATRIX_MULTIPLY", step) for step in steps)
-    return has_operator or not _PRODUCTS.isdisjoint(code.co_names)
-
-
-def _has_data(frame: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_varnames[:1] != ("self",) or code.co_name in ("__init__", "__setstate__"):
+        return False
     names, rest, keywords, values = inspect.getargvalues(frame)
-    if frame.f_code.co_name in ("__init__", "__setstate__") or "state_dict" in names:
+    if not isinstance(values.get("self"), nn.Module) or "state_dict" in names:
         return False
     return any(_holds_tensors(values.get(name)) for name in (*names, rest, keywords) if name)
 
@@ -261,9 +239,6 @@ class _LazyWeight(Tensor):
     _held: Tensor | None = None
     # Outside a forward, anything but a product may be bookkeeping, and gets what is stored.
     _only_products = False
-    _follows_arithmetic = False
-    # Whether it is a result of that, which a write must change both with the mask and without.
-    _is_computed = False
 
     @staticmethod
     def of(
@@ -276,11 +251,6 @@ class _LazyWeight(Tensor):
     def _parameter_behind(self) -> Tensor | None:
         """The guards give it to an optimizer or a module that has been handed this tensor."""
         return self._stored if isinstance(self._stored, nn.Parameter) else None
-
-    def __hash__(self) -> int:
-        """It must find what an optimizer holds for the Parameter."""
-        behind = self._parameter_behind()
-        return id(self if behind is None else behind)
 
     def _values(self) -> Tensor:
         return self._expand() if self._held is None else self._held
@@ -299,10 +269,6 @@ class _LazyWeight(Tensor):
         name = func.__self__.__name__ if name == "__get__" else name
         first = args[0] if args else kwargs.get("tensor")
         is_own = isinstance(first, cls)
-        is_pair = len(args) == 2 and all(isinstance(each, Tensor) for each in args)
-        if name in ("eq", "__eq__") and is_pair and hash(first) == hash(args[1]):
-            # A dict compares keys of equal hash, and needs one truth.
-            return torch.tensor(True, device="cpu")
         if is_own and (
             name in _DESCRIBING or (name in _OF_THE_PARAMETER and first._stored is None)
         ):
@@ -313,12 +279,6 @@ class _LazyWeight(Tensor):
         if is_own and name == "data_ptr" and not first._only_products:
             first._held = first._values()
         writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        if (is_own and writes and first._is_computed and name != "__set__") or (
-            _ARITHMETIC.fullmatch(name) and not writes and kwargs.get("out") is None
-        ):
-            lazies = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
-            if all(lazy._follows_arithmetic for lazy in lazies):
-                return cls._computed(func, args, kwargs)
         if name in _OF_THE_PARAMETER:
             targets = tree_leaves((args, kwargs))
         else:
@@ -333,21 +293,8 @@ class _LazyWeight(Tensor):
         args, kwargs = tree_map_only(cls, resolved, (args, kwargs))
         return func(*args, **kwargs)
 
-    @classmethod
-    def _computed(cls, func: Any, args: Any, kwargs: Any) -> Any:
-        """The result from what is stored, for which a product takes that from the masked weight."""
-        ways = (tree_map_only(cls, way, (args, kwargs)) for way in (cls._values, cls._target))
-        masked, whole = (func(*own, **keywords) for own, keywords in ways)
-        if not isinstance(whole, Tensor):
-            return whole
-        lazy = cls.of(masked, lambda: masked, whole, only_products=True)
-        lazy._follows_arithmetic = lazy._is_computed = True
-        return lazy
-
     def _view(self, view: Callable[[Tensor], Tensor]) -> "_LazyWeight":
         with torch._C.DisableTorchFunctionSubclass():
             like = view(self)
         stored = None if self._stored is None else view(self._stored)
-        lazy = _LazyWeight.of(like, lambda: view(self._values()), stored, self._only_products)
-        lazy._follows_arithmetic, lazy._is_computed = self._follows_arithmetic, self._is_computed
-        return lazy
+        return _LazyWeight.of(like, lambda: view(self._values()), stored, self._only_products)

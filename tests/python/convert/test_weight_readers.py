@@ -138,11 +138,6 @@ def test_hooks_get_the_parameter_and_writes_reach_it():
         *(READS[way] for way in ("attribute", "free function", "sliced", "Function")),
         lambda self, x: torch.einsum("ti,oi->to", x, self.inner[0].weight.to(x.dtype)),
         lambda self, x: x @ self.inner[0].weight.mT.contiguous(),
-        READS["stacked"],
-        lambda self, x: x @ (2 - self.inner[0].weight / 3 * x[0]).T,
-        lambda self, x: x @ torch.cat([self.inner[0].weight, x]).mul_(3)[2:].t(),
-        lambda self, x: F.linear(x, F.normalize(self.inner[0].weight)),
-        lambda self, x: Product.apply(x, self.inner[0].weight * 2) @ x[:1, :8].T,
     ],
 )
 def test_a_product_in_another_method_is_masked_too(convert, method):
@@ -156,39 +151,6 @@ def test_a_product_in_another_method_is_masked_too(convert, method):
     expected.square().sum().backward()
     assert_same_gradient(model.inner[0], twin.inner[0])
     assert thinly.report(model).layers[0].kernel == "expand"
-
-
-def test_a_product_in_a_free_function_is_masked(convert):
-    def loss(model, batch):
-        return F.linear(batch["x"], model.inner[0].weight * 0.5).square().sum()
-
-    model, x = reader(None), torch.randn(5, 12)
-    twin = masked_twin(model)
-    convert(model)
-    assert_near(multiply(model.inner[0], x), multiply(twin.inner[0], x.double()))
-    for each, data in (model, x), (twin, x.double()):
-        loss(each, {"x": data}).backward()
-    assert_same_gradient(model.inner[0], twin.inner[0])
-
-
-def test_an_update_beside_a_product_loses_no_masked_entry():
-    def step(layer, x, state):
-        assert state[layer.weight] == {layer.weight: 1}[layer.weight]
-        layer.weight.data = layer.weight * 2 - x.T[:8] @ x
-        with torch.no_grad():
-            layer.weight.copy_((layer.weight + 1).clamp_(max=0.5))
-            nn.utils.clip_grad_norm_(layer.weight, 1.0)
-
-    def lists(layer, x):
-        return layer.weight
-
-    model, x = nn.Sequential(nn.Linear(12, 8)), torch.randn(5, 12)
-    twin, weight = copy.deepcopy(model), model[0].weight
-    thinly.sparsify(model)
-    for each in model, twin:
-        step(each[0], x, dict.fromkeys(each.parameters(), 1))
-    assert lists(model[0], x) is weight
-    assert torch.equal(weight, twin[0].weight)
 
 
 def test_bookkeeping_in_such_a_method_gets_the_parameter():
