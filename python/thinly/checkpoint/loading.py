@@ -68,7 +68,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint, device: DeviceLike) -> Non
     if replaces and parallel.ddp_around(modules[""]) is not None:
         raise ValueError(f"{who}: the model needs new Parameters; load it before DDP wraps it")
 
-    with changing(model, loaded=True):
+    with changing(model):
         with torch.no_grad():
             _set_extra_state(checkpoint, modules)
         for change, own in tensors.items():

@@ -63,7 +63,7 @@ class SharedLoad:
     def finish(self) -> None:
         model = self._model
         model._keys_to_ignore_on_load_unexpected = self._ignored
-        with torch.inference_mode(False), changing(model, loaded=True):
+        with torch.inference_mode(False), changing(model):
             self._fill_aliases()
             for change, (parameters, buffers) in self._changes.items():
                 self._convert(change, parameters, buffers)

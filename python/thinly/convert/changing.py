@@ -20,8 +20,8 @@ def making_trainable_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def changing(model: nn.Module, loaded: bool = False) -> Iterator[None]:
+def changing(model: nn.Module) -> Iterator[None]:
     """The last phase, which must end with every layer changed."""
     with uninterrupted(), rebinding_forwards(model):
         yield
-        mark_saves(model, loaded)
+        mark_saves(model)

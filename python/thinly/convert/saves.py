@@ -7,7 +7,6 @@ configuration names the layers, so that `thinly.hf` can convert them again.
 
 import copy
 import dataclasses
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -63,7 +62,7 @@ _WEIGHTS, WEIGHTS_ALIAS = "transformers_weights", "thinly_weights"
 _described: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def mark_saves(model: nn.Module, loaded: bool = False) -> None:
+def mark_saves(model: nn.Module) -> None:
     """Call it after any change to the types or the recipes of a model's layers."""
     if "transformers" not in sys.modules:
         return
@@ -74,34 +73,8 @@ def mark_saves(model: nn.Module, loaded: bool = False) -> None:
             if not isinstance(module, PackedExperts):
                 _set_hooks(module, is_tied=id(module._parameters.get("weight")) in tied)
     around = [owner for owner in _described if any(part is model for part in owner.modules())]
-    own = list(_outermost(model, is_transformers_model))
-    # The search takes 0.1 s, so a model with a head, or one that was loaded, counts as whole.
-    if not (around or any(loaded or each.base_model is not each for each in own)):
-        own += [m for m in _holders(model) if all(m.config is not each.config for each in own)]
-    for owner in (owners := around or own):
+    for owner in around or list(_outermost(model, is_transformers_model)):
         _describe(owner)
-    # A model within may have a configuration of its own, from when it was converted alone.
-    for inner in filter(is_transformers_model, model.modules()):
-        is_marked = inner in _described or WEIGHTS_ALIAS in vars(inner.config)
-        if is_marked and all(inner.config is not each.config for each in owners):
-            owners.append(inner)
-            _describe(inner)
-
-
-def _holders(part: nn.Module) -> list[Any]:
-    """The outermost transformers models around a converted part, which has no link to them."""
-    marks = ("_is_hf_initialized" in vars(m) or _is_from_transformers(m) for m in part.modules())
-    loaded = sys.modules.get("transformers.modeling_utils")
-    if loaded is None or not any(marks):
-        return []
-    classes = [loaded.PreTrainedModel]
-    for cls in classes:
-        classes += [derived for derived in cls.__subclasses__() if derived not in classes]
-    models = (each for each in gc.get_referrers(*classes) if type(each) in classes)
-    # Another thread may be building one.
-    built = (each for each in models if {"_modules", "config"} <= vars(each).keys())
-    found = [each for each in built if each is not part and part in each.modules()]
-    return [each for each in found if sum(each in other.modules() for other in found) == 1]
 
 
 def layer_records(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
@@ -150,7 +123,7 @@ def _is_from_transformers(module: nn.Module) -> bool:
     return not is_linear(module) and any(home.startswith("transformers.") for home in homes)
 
 
-def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[Any]:
+def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
     if wanted(module):
         yield module
     else:
@@ -169,8 +142,7 @@ def _describe(model: Any) -> None:
     if not (is_ours or (found is None and layers)):
         return
     for part in model.modules():
-        if vars(part).get("config") is model.config:
-            _described.discard(part)
+        _described.discard(part)
     if any(other.config is model.config for other in _described):
         shared, own = model.config, copy.copy(model.config)
         for part in model.modules():
