@@ -69,7 +69,7 @@ def from_indices(rng):
             dense[torch.repeat_interleave(offsets.diff()), columns] = values.double()
             x = integers(rng.randrange(12), shape[1]).clamp(-2, 2).to(values.dtype)
             y = spmm(built, x.t()).t() if build is Csr else built(x)
-            assert torch.equal(y.double(), x.double() @ dense.t())
+            assert torch.equal(y, (x.double() @ dense.t()).to(y.dtype))
         return "accepted"
     row = re.search(r"\brow (\d+)", message)
     assert message.startswith(("Csr: ", "SparseLinear.from_csr: ")), message
