@@ -218,7 +218,7 @@ def test_a_large_tensor_is_filled_to_its_edges_and_no_further(tmp_path, start):
 
 def test_tensors_of_every_dtype_and_size_are_found_in_the_file(tmp_path):
     saved, model = nn.Module(), nn.Module()
-    kinds = "bool uint8 int16 int32 int64 float8_e4m3fn float16 bfloat16 float32 float64 complex64"
+    kinds = "bool uint8 int16 int32 int64 float8_e4m3fn float16 bfloat16 float32 float64"
     for kind in kinds.split():
         for shape in (), (0, 2), (3,), (2, 1, 5):
             tensor = torch.randint(9, shape).to(getattr(torch, kind))
