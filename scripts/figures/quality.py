@@ -1,6 +1,6 @@
 """The tables of what pruning costs a model."""
 
-from markup import is_current, limited, paragraph, source, table
+from markup import limited, paragraph, source, table
 from runs import NotRun, Runs, amount, amounts
 
 from thinly.bench import Amount
@@ -33,16 +33,10 @@ def scores(runs: Runs, suite: str) -> tuple[dict[str, Amount], list[Entry]]:
     return {name: one for entry in entries for name, one in amounts(entry).items()}, entries
 
 
-def _older(entries: list[Entry]) -> set[str]:
-    """The figures from older code, in a table that has current ones too."""
-    current = {name: is_current(entry) for entry in entries for name in amounts(entry)}
-    return {name for name in current if not current[name]} if any(current.values()) else set()
-
-
-def _table(runs: Runs, suite: str, headings: list[str], columns: list[str]) -> str:
-    """The method, the pattern and these columns, by pattern and then by method."""
+def _table(runs: Runs, suite: str, title: str) -> str:
+    """By pattern, and then by method."""
     found, entries = scores(runs, suite)
-    older, digits = _older(entries), 2 if suite.startswith("perplexity") else 3
+    digits = 2 if suite.startswith("perplexity") else 3
 
     def order(parts: list[str]) -> tuple[int, int, int]:
         method, pattern, step = parts
@@ -55,26 +49,20 @@ def _table(runs: Runs, suite: str, headings: list[str], columns: list[str]) -> s
     def cell(amount: Amount | None) -> str:
         if amount is None:
             return ""
-        text = limited(amount) if amount.held is False else f"{amount.value:.{digits}f}"
-        return text + "†" * (amount.name in older)
+        return limited(amount) if amount.held is False else f"{amount.value:.{digits}f}"
 
     names = (name.removesuffix(": packed") for name in found if name.endswith(": packed"))
     rows = []
     for parts in sorted(([*name.split("-", 2), "", ""][:3] for name in names), key=order):
         (method, pattern, step), name = parts, "-".join(filter(None, parts))
-        if suite.startswith("agreement") and pattern != "2of4":
-            continue  # The table of int8 has an encoder's other sparsities.
-        cells = [cell(found.get(f"{name}: {column}")) for column in columns]
+        cells = [cell(found.get(f"{name}: {column}")) for column in ("packed", "other")]
         rows.append([_METHODS[method] + _STEPS[step], _PATTERNS[pattern], *cells])
-    text = table(headings, rows, *entries)
-    return text + "\n† marks a figure from older code." * ("†" in text)
+    return table([title, *_HEADINGS], rows, *entries)
 
 
 def perplexity(runs: Runs) -> str:
-    found, entries = scores(runs, "perplexity")
-    headings = ["GPT-2", *_HEADINGS, "After a short fine-tune"]
-    text = _table(runs, "perplexity", headings, ["packed", "other", "fine-tuned"])
-    found = {name: one for name, one in found.items() if name not in _older(entries)}
+    found, _ = scores(runs, "perplexity")
+    text = _table(runs, "perplexity", "GPT-2")
     notes = []
     if gap := found.get("the largest gap to a twin"):
         notes.append(
@@ -90,8 +78,7 @@ def other_models(runs: Runs) -> str:
     for suite in dict.fromkeys(entry.suite for entry in runs.entries):
         measure, _, model = suite.partition(", ")
         if model and measure in ("perplexity", "agreement"):
-            headings = [f"{model}, {measure}", *_HEADINGS]
-            parts.append(_table(runs, suite, headings, ["packed", "other"]))
+            parts.append(_table(runs, suite, f"{model}, {measure}"))
     if not parts:
         raise NotRun("run on another model")
     return "\n\n".join(parts)

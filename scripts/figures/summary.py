@@ -7,7 +7,7 @@ from cpu import as_good_as_int8
 from equal_loss import PEERS, WIDE, steps_needed, to_equal_loss
 from markup import age, is_current, limited, machine, over, paragraph, span, spread, table
 from quality import scores
-from runs import NotRun, Runs, amounts, fp8_over_bf16, matching, means, starting
+from runs import NotRun, Runs, fp8_over_bf16, matching, means, starting
 
 from thinly.bench.cases import Amount, Case
 from thinly.bench.suites import SUITES
@@ -69,10 +69,12 @@ def _experts(runs: Runs) -> Iterator[list[str]]:
 
 def _perplexity(runs: Runs) -> str:
     found, entries = scores(runs, "perplexity")
-    dense, served = "dense: packed", "refit-2of4-fp8: packed"
-    *_, origin = (entry for entry in entries if served in amounts(entry))
-    rise = f"from {found[dense].value:.1f} to {found[served].value:.1f}"
-    return f"GPT-2's perplexity rises {rise}{age(origin)}"
+    dense, served, distilled = (
+        f"{found[f'{row}: packed'].value:.1f}"
+        for row in ("dense", "refit-2of4-fp8", "refit-2of4-distilled-fp8")
+    )
+    rise = f"from {dense} to {served}, or {distilled} if distilled"
+    return f"GPT-2's perplexity rises {rise}{age(entries[-1])}"
 
 
 # The words, the suite and its cases. The slowest of these is shown if it loses.
@@ -82,7 +84,7 @@ _WEAKEST = [
     ("A Llama training step", "llama", r".*(weights|activations)"),
     ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
     ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
-    ("Serving 2:4 at an awkward batch size, such as 257 tokens", "sweep", r".*"),
+    ("Serving 2:4 at an awkward batch size, such as 129 tokens", "sweep", r".*"),
     ("Experts, at the worst shape and batch", "experts", r"(?!products).*"),
     ("Unstructured sparsity on a GPU, at 8 to 32 tokens", "few-tokens", r"\d+%.*"),
 ]
