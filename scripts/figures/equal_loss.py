@@ -9,6 +9,8 @@ from thinly.bench.suites.llama import FLOAT8, MODELS
 
 PEERS = (FLOAT8, "dense")
 WIDE = f"width {max(MODELS)}"
+# For the best recipe's speed to equal loss, beside dense FP8.
+_FLOOR = 1.10
 _NEEDED = ": steps needed"
 _ACTIVATIONS = {"squared_relu": "squared ReLU", "swiglu": "SwiGLU", "gelu": "GELU"}
 
@@ -39,17 +41,22 @@ def _phases(recipe: str) -> list[tuple[str, float]]:
     return [(operand, float(share or 1)) for operand, _, share in parts]
 
 
-def to_equal_loss(runs: Runs, recipe: str, peer: str) -> str:
-    """Empty unless every phase was timed beside that peer."""
+def _speed(runs: Runs, recipe: str, peer: str) -> float | None:
+    """None unless every phase was timed beside that peer."""
     needed, time = steps_needed(runs, recipe), 0.0
     if needed is None or "llama" not in runs:
-        return ""
+        return None
     steps = {one.name: one for one in runs["llama"].cases if peer in one.microseconds}
     for operand, share in _phases(recipe):
         if (step := steps.get(f"{WIDE}, {operand}")) is None:
-            return ""
+            return None
         time += share / step.over(peer)
-    return ratio(1 / (time * needed.value))
+    return 1 / (time * needed.value)
+
+
+def to_equal_loss(runs: Runs, recipe: str, peer: str) -> str:
+    speed = _speed(runs, recipe, peer)
+    return "" if speed is None else ratio(speed)
 
 
 def time_to_loss(runs: Runs) -> str:
@@ -64,11 +71,15 @@ def time_to_loss(runs: Runs) -> str:
         steps = limited(needed) if needed.held is False else f"{needed.value:.2f}x"
         return steps + (f" ±{error.value:.2f}" if error else ", one seed")
 
-    rows = []
-    for recipe in dict.fromkeys(name.removesuffix(_NEEDED) for name in names):
+    recipes = dict.fromkeys(name.removesuffix(_NEEDED) for name in names)
+    rows, best = [], max((_speed(runs, recipe, FLOAT8) or 0 for recipe in recipes), default=0)
+    for recipe in recipes:
         phases = [name + f" {share:.0%}" * (share < 1) for name, share in _phases(recipe)]
         steps = [cell(each, recipe) for each in found]
-        rows.append([", ".join(phases), *steps, to_equal_loss(runs, recipe, FLOAT8)])
+        misses = _speed(runs, recipe, FLOAT8) == best < _FLOOR
+        missed = f"**{best:.2f}x (floor {_FLOOR:.2f}x)**"
+        speed = missed if misses else to_equal_loss(runs, recipe, FLOAT8)
+        rows.append([", ".join(phases), *steps, speed])
     models = (entry.suite.rpartition(" ")[2] for entry in entries)
     columns = [f"Steps with {_ACTIVATIONS.get(model, model)}" for model in models]
     text = table(["Operands in turn", *columns, "Speed to equal loss"], rows)

@@ -65,9 +65,8 @@ def perplexity(runs: Runs) -> str:
     text = _table(runs, "perplexity", "GPT-2")
     notes = []
     if gap := found.get("the largest gap to a twin"):
-        notes.append(
-            f"A packed model's perplexity is within {limited(gap)} of its masked dense twin's."
-        )
+        share = f"{gap.limit:g}%" if gap.held else limited(gap)
+        notes.append(f"A packed model's perplexity is within {share} of its masked dense twin's.")
     if cost := found.get("refit-2of4 over sparsegpt-2of4: seconds"):
         notes.append(f"Refit takes {limited(cost)} SparseGPT's processor time, on shared cores.")
     return "\n\n".join([text, *map(paragraph, notes)])
