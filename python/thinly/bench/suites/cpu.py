@@ -95,7 +95,8 @@ def _training(
 
     def peer(copies: bool) -> Variant:
         layer = TorchCsr(dense.weight, dense.bias, copies)
-        x, kept = passes.inputs[0], expected[2][sparse.mask()]
+        # The peer drops a kept weight that happens to be zero.
+        x, kept = passes.inputs[0], expected[2][dense.weight != 0]
         _check(CSR, layer.both_ways(x, passes.grad), [*expected[:2], kept, expected[3]])
         return lambda _: layer.both_ways(x, passes.grad)
 
