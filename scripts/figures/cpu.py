@@ -46,9 +46,7 @@ def as_good_as_int8(entry: Entry) -> str | None:
 def int8(runs: Runs) -> str:
     entry = runs["int8"]
     scores, equal = amounts(entry), as_good_as_int8(entry)
-    if not (timed := {one.name: one for one in entry.cases}):
-        rows = [[sentence_case(n.partition(":")[0]), f"{a.value:.4f}"] for n, a in scores.items()]
-        return f"{table(['Model', 'Agreement'], rows, entry)}\nTheir speeds have not been measured."
+    timed = {one.name: one for one in entry.cases}
 
     def row(words: str, name: str, speeds: list[str]) -> list[str]:
         return [words, f"{scores[f'{name}: agreement'].value:.3f}", *speeds]
