@@ -71,15 +71,17 @@ def time_to_loss(runs: Runs) -> str:
         steps = limited(needed) if needed.held is False else f"{needed.value:.2f}x"
         return steps + (f" ±{error.value:.2f}" if error else ", one seed")
 
-    recipes = dict.fromkeys(name.removesuffix(_NEEDED) for name in names)
-    rows, best = [], max((_speed(runs, recipe, FLOAT8) or 0 for recipe in recipes), default=0)
-    for recipe in recipes:
+    recipes = (name.removesuffix(_NEEDED) for name in names)
+    speeds = {recipe: _speed(runs, recipe, FLOAT8) for recipe in recipes}
+    cells = {recipe: ratio(speed) for recipe, speed in speeds.items() if speed}
+    if cells and (speed := speeds[best := max(cells, key=speeds.get)]) < _FLOOR:
+        cells[best] = f"**{speed:.2f}x (floor {_FLOOR:.2f}x)**"
+
+    rows = []
+    for recipe in speeds:
         phases = [name + f" {share:.0%}" * (share < 1) for name, share in _phases(recipe)]
         steps = [cell(each, recipe) for each in found]
-        misses = _speed(runs, recipe, FLOAT8) == best < _FLOOR
-        missed = f"**{best:.2f}x (floor {_FLOOR:.2f}x)**"
-        speed = missed if misses else to_equal_loss(runs, recipe, FLOAT8)
-        rows.append([", ".join(phases), *steps, speed])
+        rows.append([", ".join(phases), *steps, cells.get(recipe, "")])
     models = (entry.suite.rpartition(" ")[2] for entry in entries)
     columns = [f"Steps with {_ACTIVATIONS.get(model, model)}" for model in models]
     text = table(["Operands in turn", *columns, "Speed to equal loss"], rows)
