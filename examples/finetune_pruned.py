@@ -68,10 +68,9 @@ def main(
 
     if not resume:
         method = thinly.SparseGPT(sparsity if sparsity == "2:4" else float(sparsity))
-        head = model.get_output_embeddings()
         calibration = [ids[None] for ids in spread(text, CALIBRATION_WINDOWS)]
         model.to("cuda" if torch.cuda.is_available() else "cpu")
-        print(thinly.prune(model, method, exclude=lambda _, m: m is head, calibration=calibration))
+        print(thinly.prune(model, method, calibration=calibration))
         thinly.save_pretrained(model, pruned)
 
     # After prune, so that the Trainer builds its optimizer on the new parameters.

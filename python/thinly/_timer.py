@@ -15,6 +15,7 @@ import torch
 
 # Takes the number of the call, so that it can rotate its inputs out of the cache.
 Variant = Callable[[int], object]
+_FINALISTS = 3
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Timer:
                 bursts[name].append(self._seconds(runs[name], repeats[name]) / calls)
         return {name: 1e6 * statistics.median(seconds) for name, seconds in bursts.items()}
 
-    def race(self, variants: Mapping[str, Variant], finalists: int = 3) -> dict[str, float]:
+    def race(self, variants: Mapping[str, Variant]) -> dict[str, float]:
         """Like `measure` for many variants, of which only the fastest few are timed at length."""
         calls = 4 if self.device.type == "cuda" else 1
-        if len(variants) <= finalists:
+        if len(variants) <= _FINALISTS:
             return self.measure(variants, calls=calls)
         brief = replace(self, burst_seconds=self.burst_seconds / 10, rounds=1)
         times = brief.measure(variants, calls=calls)
-        best = sorted(times, key=times.__getitem__)[:finalists]
+        best = sorted(times, key=times.__getitem__)[:_FINALISTS]
         final = self.measure({name: variants[name] for name in best}, calls=calls)
         # A brief burst runs at a higher clock, which must not put a loser ahead.
         return {name: final.get(name, max(time, *final.values())) for name, time in times.items()}

@@ -16,12 +16,12 @@ class LayerReport:
 
     Attributes:
         name: Its qualified name.
-        format: "2:4", "block" or "unstructured", or "dense" after `densify`.
+        format: "2:4", "block" or "unstructured", or "dense" where nothing is pruned.
         sparsity: The share of weights that is pruned.
         bytes: What its parameters and pattern take.
         kernel: The back end that multiplies, or "expand" for torch's dense product.
         fused: Whether it runs as part of a fused MLP.
-        reason: Why it runs dense or unfused, else None.
+        reason: Why it expands, or runs unfused or without FP8, else None.
         speedup: Its measured speed over dense, else None.
     """
 

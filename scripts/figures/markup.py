@@ -75,8 +75,8 @@ def spread(cases: Sequence[Case]) -> str:
     return " to ".join(dict.fromkeys([over(low), over(high)]))
 
 
-def taken(case: Case, variant: str = SUBJECT) -> str:
-    time = case.microseconds[variant]
+def taken(case: Case) -> str:
+    time = case.microseconds[SUBJECT]
     return f"{time / 1e3:.2f} ms" if time >= 1e3 else f"{time:.0f} µs"
 
 
