@@ -66,7 +66,7 @@ def perplexity(runs: Runs) -> str:
     notes = []
     if gap := found.get("the largest gap to a twin"):
         share = f"{gap.limit:g}%" if gap.held else limited(gap)
-        notes.append(f"A packed model's perplexity is within {share} of its masked dense twin's.")
+        notes.append(f"`densify` changes a pruned model's perplexity by at most {share}.")
     if cost := found.get("refit-2of4 over sparsegpt-2of4: seconds"):
         notes.append(f"Refit takes {limited(cost)} SparseGPT's processor time, on shared cores.")
     return "\n\n".join([text, *map(paragraph, notes)])
@@ -86,11 +86,11 @@ def other_models(runs: Runs) -> str:
 def refit_cost(runs: Runs) -> str:
     entry = runs["refit"]
     time, memory = (limited(amount(entry, name)) for name in ("time", "memory"))
-    cost = paragraph(
+    cost = (
         f"Refit takes {time} and {memory} for one block of Llama-8B's shape, with 128 windows of "
         "2048 tokens."
     )
-    return f"{cost}\n\n{source(entry)}"
+    return paragraph(f"{cost} {source(entry)}")
 
 
 FIGURES = [perplexity, other_models, refit_cost]

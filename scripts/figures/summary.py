@@ -35,6 +35,10 @@ def _training(runs: Runs) -> Iterator[list[str]]:
             if needed:
                 speeds = [to_equal_loss(runs, operand, peer) or _UNKNOWN for peer in PEERS]
                 yield ["The same to equal loss, estimated", *speeds, "none", card]
+    # The share of those gains that is not sparsity's.
+    for step in matching(runs["llama"], f"{WIDE}, none"):
+        speeds = [over(step, peer) or _UNKNOWN for peer in PEERS]
+        yield ["The step in thinly's FP8, without sparsity", *speeds, "none", card]
 
 
 def _serving(runs: Runs) -> Iterator[list[str]]:
@@ -77,16 +81,17 @@ def _perplexity(runs: Runs) -> str:
     return f"GPT-2's perplexity rises {rise}{age(entries[-1])}"
 
 
-# The words, the suite and its cases. The slowest of these is shown if it loses.
+# The words, the suite and its cases. The slowest of these is shown if it loses, and the last word
+# of its name fills any {}.
 _WEAKEST = [
     ("A small layer, trained eagerly", "weak-spots", r".*"),
     ("An MLP that trains with a sparse input in bf16", "recipes", r".*sparse activation"),
     ("A Llama training step", "llama", r".*(weights|activations)"),
     ("Serving 2:4 in FP8, at the worst shape and batch", "serving", r"FP8, \d.*"),
     ("Serving 2:4 in bf16, at the worst shape and batch", "serving", r"bf16, \d.*"),
-    ("Serving 2:4 at an awkward batch size, such as 129 tokens", "sweep", r".*"),
+    ("Serving 2:4 at an awkward batch size, such as {} tokens", "sweep", r".*"),
     ("Experts, at the worst shape and batch", "experts", r"(?!products).*"),
-    ("Unstructured sparsity on a GPU, at 8 to 32 tokens", "few-tokens", r"\d+%.*"),
+    ("Unstructured sparsity on a GPU, at {} tokens", "few-tokens", r"\d+%.*"),
 ]
 
 
@@ -102,7 +107,8 @@ def losses(runs: Runs) -> str:
     rows = []
     for words, entry, cases in found:
         if cases and round((worst := min(cases, key=lambda c: c.speedup)).speedup, 2) < 1:
-            rows.append([words, worst.baseline, over(worst), machine(entry)])
+            label = words.format(worst.name.split()[-1])
+            rows.append([label, worst.baseline, over(worst), machine(entry)])
     return table(["Worst case", "Beside", "Speed", "Machine"], rows)
 
 
@@ -113,11 +119,8 @@ def cpu_headline(runs: Runs) -> str:
         f"On a CPU, DistilBERT with random weights at 90% sparsity runs at {speeds} the speed of "
         f"dense fp32, on {' and '.join(map(machine, entries))}."
     )
-    if "int8" in runs:
-        aim, *pruned = runs["int8"].amounts
-        nearest = min(pruned, key=lambda one: abs(one.value - aim.value))
-        sparsity = nearest.name.partition(":")[0].split()[-1]
-        text += f" At int8's quality, the pretrained MiniLM is only about {sparsity} sparse."
+    if "int8" in runs and (equal := as_good_as_int8(runs["int8"])):
+        text += f" At int8's quality, the pretrained MiniLM is only {equal.split()[-1]} sparse."
     return paragraph(text)
 
 
