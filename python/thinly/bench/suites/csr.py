@@ -34,7 +34,7 @@ def run(timer: Timer, dlmc: Sequence[tuple[str, ops.Csr]] = ()) -> Iterator[Case
 def _matrices(mask: Tensor) -> tuple[Tensor, Tensor, ops.Csr]:
     """Random values on the mask: dense, as torch's CSR, and as ours."""
     dense = torch.rand(mask.shape, device=mask.device).add_(0.5) * mask
-    dense *= torch.randn_like(dense).sign_()
+    dense = torch.where(torch.rand_like(dense) < 0.5, -dense, dense)
     peer = torch_csr(dense)
     return dense, peer, ops.Csr(mask.shape, peer.crow_indices(), peer.col_indices(), peer.values())
 
