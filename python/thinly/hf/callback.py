@@ -27,7 +27,7 @@ class SparsityCallback(TrainerCallback):
     gains `mask_flips`: the share of mask entries that differ from those at the last log.
 
     Args:
-        recipe: How the layers train. The dense phases keep its `weight_grad` and `fp8`.
+        recipe: How the layers train. The dense phases keep its `fp8`, and sample nothing.
         include: The layers to convert, as for `thinly.sparsify`.
         exclude: The layers to leave out.
         dense_start: The share of the steps, at the start, that run dense.
@@ -105,7 +105,7 @@ class SparsityCallback(TrainerCallback):
             self._switch(kwargs["model"], self._recipe_at(state.best_global_step - 1, state))
 
     def _dense(self) -> Recipe:
-        return replace(self.recipe, operand="none")
+        return replace(self.recipe, operand="none", weight_grad="dense")
 
     def _recipe_at(self, step: int, state: Any) -> Recipe:
         first = round(self.dense_start * state.max_steps)
