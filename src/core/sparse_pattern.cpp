@@ -23,11 +23,8 @@ template <class Add>
 uint64_t fold_words(const Pattern& pattern, int64_t row, Add add) {
   const int64_t whole = pattern.cols / kWordCols;
   uint64_t total = 0;
-  for (int64_t i = 0; i < whole; ++i) {
-    uint64_t word = 0;
-    std::memcpy(&word, bits_at(pattern, row, 0) + i * sizeof(word), sizeof(word));
-    total = add(total, word);
-  }
+  for (int64_t i = 0; i < whole; ++i)
+    total = add(total, whole_word_at(pattern, row, i * kWordCols));
   const int64_t col = whole * kWordCols;
   return col < pattern.cols ? add(total, word_at(pattern, row, col)) : total;
 }
