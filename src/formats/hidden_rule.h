@@ -74,7 +74,9 @@ struct Elements {
 #ifdef __CUDA_ARCH__
 #pragma unroll
     for (int w = 0; w < kWords; w += 4) {
-      reinterpret_cast<uint4*>(to)[w / 4] = {words[w], words[w + 1], words[w + 2], words[w + 3]};
+      // The compiler would split a plain assignment into four stores.
+      __stwb(reinterpret_cast<uint4*>(to) + w / 4,
+             {words[w], words[w + 1], words[w + 2], words[w + 3]});
     }
 #else
     __builtin_memcpy(static_cast<void*>(to), words, sizeof(words));
@@ -121,19 +123,29 @@ THINLY_INLINE Elements<T, kRunCols> load_run(const PassCall& call, int which, co
   return run;
 }
 
-/// The two elements of a group that its four bits of metadata name.
+/// The two elements of each group that its four bits of metadata name.
 template <class T>
-THINLY_INLINE T chosen(const Elements<T, kRunCols>& run, int slot, uint32_t positions) {
-  const int first = slot / 2 * 4;
-  const uint32_t position = positions >> (2 * slot) & 3U;
-  if constexpr (sizeof(T) == 2) {
-    const uint32_t pair = position >= 2 ? run.words[first / 2 + 1] : run.words[first / 2];
-    return {static_cast<uint16_t>(pair >> (position % 2 * 16))};
-  } else {
-    const T low = position % 2 != 0 ? run[first + 1] : run[first];
-    const T high = position % 2 != 0 ? run[first + 3] : run[first + 2];
-    return position >= 2 ? high : low;
+THINLY_INLINE Elements<T, kRunCols / 2> chosen(const Elements<T, kRunCols>& run,
+                                               uint32_t positions) {
+  Elements<T, kRunCols / 2> kept;
+  THINLY_UNROLL_ON_GPU
+  for (int slot = 0; slot < kRunCols / 2; ++slot) {
+    const int first = slot / 2 * 4;
+    const uint32_t from_slot = positions >> (2 * slot);
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(T) == 2) {
+      // A position p becomes the selector of bytes 2p and 2p + 1.
+      const uint32_t selector = (from_slot & 3U) * 0x22 + (from_slot & 12U) * 0x880 + 0x1010;
+      if (slot % 2 == 0)
+        kept.words[slot / 2] = __byte_perm(run.words[slot], run.words[slot + 1], selector);
+      continue;
+    }
+#endif
+    const T low = from_slot % 2 != 0 ? run[first + 1] : run[first];
+    const T high = from_slot % 2 != 0 ? run[first + 3] : run[first + 2];
+    kept.set(slot, (from_slot & 2U) != 0 ? high : low);
   }
+  return kept;
 }
 
 /// The metadata of the two largest sizes. NaN is larger than any number.
@@ -178,9 +190,7 @@ THINLY_INLINE void activate_run(const PassCall& call, const Place& place, uint32
   *reinterpret_cast<uint16_t*>(call.metadata + place.metadata) = static_cast<uint16_t>(positions);
 
   const auto keep = [&](const Elements<T, kRunCols>& run, void* to) {
-    Elements<T, kRunCols / 2> kept;
-    THINLY_UNROLL_ON_GPU
-    for (int slot = 0; slot < kRunCols / 2; ++slot) kept.set(slot, chosen(run, slot, positions));
+    const auto kept = chosen(run, positions);
     kept.store(static_cast<T*>(to) + place.values);
     return kept;
   };
@@ -198,7 +208,7 @@ THINLY_INLINE void deactivate_run(const PassCall& call, const Place& place,
   Elements<T, kRunCols / 2> pre, up;
   pre.load(static_cast<const T*>(call.arguments[0]) + place.values);
   if constexpr (kGated) up.load(static_cast<const T*>(call.arguments[1]) + place.values);
-  const auto grad = load_run<T>(call, 0, place);
+  const auto grad = chosen(load_run<T>(call, 0, place), positions);
 
   Elements<T, kRunCols / 2> of_pre, of_up;
   fused::visit_activation(call.activation, [&](auto activation) {
@@ -206,7 +216,7 @@ THINLY_INLINE void deactivate_run(const PassCall& call, const Place& place,
     for (int slot = 0; slot < kRunCols / 2; ++slot) {
       Wide<T> found[2];
       fused::Form<decltype(activation)::value, true, kGated>::apply(
-          widen(chosen(grad, slot, positions)), widen(pre[slot]), widen(up[slot]), found);
+          widen(grad[slot]), widen(pre[slot]), widen(up[slot]), found);
       of_pre.set(slot, convert<T>(found[0]));
       if constexpr (kGated) of_up.set(slot, convert<T>(found[1]));
     }
