@@ -39,12 +39,25 @@ struct Packed {
   bool each_row = false;  ///< Whether `scale` has one for each row.
 };
 
-/// Why the target cannot run FP8 products whose results have this dtype, or null. What is rounded
-/// may also be fp32, unless it is sampled or packed.
+/// Why the target cannot run FP8 products whose results have this dtype, or null. A result may also
+/// be fp32 if it has no epilogue, and so may what is rounded, unless it is sampled or packed.
 const char* unsupported_reason(const Target& target, DType dtype);
 
 /// On a GPU, `elements` must be 16-byte aligned.
 void find_maxima(const Context& context, const VectorView& elements, float* maxima);
+
+/// What `quantise` and `tile` scale by: a matrix's maxima, or a guess at them.
+struct Maxima {
+  const float* values;
+  float* exceeding = nullptr;  ///< With a guess: zeros, where a pass notes any size above it.
+
+  Maxima(const float* found) : values(found) {}
+};
+
+/// Spares a large weight most of its first pass. The scale is then for four times the largest of
+/// the first sixteenth of `elements`, or for the true largest if that is more. In that case a GPU
+/// rounds twice. `room` takes twice `kMaximaCount`.
+Maxima guess_maxima(const Context& context, const VectorView& elements, float* room);
 
 /// What one pass over a dense matrix writes. Any part may be absent. Only `plain` may have a
 /// scale for each row, and it must then come alone.
@@ -56,7 +69,7 @@ struct Outputs {
   MutableVectorView sums = {};  ///< Of the columns before rounding. Needs `mvue::sums_workspace`.
 };
 
-void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+void quantise(const Context& context, const MatrixView& matrix, Maxima maxima,
               const Outputs& outputs, Workspace workspace);
 
 /// As `two_four::Outputs`. Any part may be absent.
@@ -71,8 +84,7 @@ int64_t tile_workspace(const Target& target, const MatrixView& matrix);
 /// `two_four::tile` with results in FP8, given the whole matrix's maxima. With `given`, a tile
 /// mask, it is `two_four::apply`.
 void tile(const Context& context, const MatrixView& matrix, two_four::Algorithm algorithm,
-          const uint8_t* given, const float* maxima, const TileOutputs& outputs,
-          Workspace workspace);
+          const uint8_t* given, Maxima maxima, const TileOutputs& outputs, Workspace workspace);
 
 /// Quantises a packed matrix, given the maxima of its values.
 void quantise(const Context& context, const two_four::Packed& from, const float* maxima,

@@ -29,6 +29,15 @@ void check_maxima(const Context& context, const MatrixView& matrix, const float*
   }
 }
 
+void check_elements(const Context& context, const VectorView& elements, const float* maxima) {
+  check_source(context, elements.dtype);
+  const int64_t alignment = context.device == Device::kCpu ? size_of(elements.dtype) : 16;
+  require(elements.size == 0 || (elements.size > 0 && elements.data != nullptr &&
+                                 is_aligned(elements.data, alignment)),
+          "the elements must be aligned to ", alignment, " bytes");
+  check_maxima(maxima);
+}
+
 }  // namespace
 
 int64_t values_bytes(int64_t rows, int64_t cols) {
@@ -46,16 +55,19 @@ const char* unsupported_reason(const Target& target, DType dtype) {
 }
 
 void find_maxima(const Context& context, const VectorView& elements, float* maxima) {
-  check_source(context, elements.dtype);
-  const int64_t alignment = context.device == Device::kCpu ? size_of(elements.dtype) : 16;
-  require(elements.size == 0 || (elements.size > 0 && elements.data != nullptr &&
-                                 is_aligned(elements.data, alignment)),
-          "the elements must be aligned to ", alignment, " bytes");
-  check_maxima(maxima);
+  check_elements(context, elements, maxima);
   kernels_of(context.device).find_maxima(context, elements, maxima);
 }
 
-void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+Maxima guess_maxima(const Context& context, const VectorView& elements, float* room) {
+  check_elements(context, elements, room);
+  kernels_of(context.device).guess_maxima(context, elements, room);
+  Maxima guess = room;
+  guess.exceeding = room + kMaximaCount;
+  return guess;
+}
+
+void quantise(const Context& context, const MatrixView& matrix, Maxima maxima,
               const Outputs& outputs, Workspace workspace) {
   check_source(context, matrix.dtype);
   check_matrix(context, "the matrix", matrix);
@@ -66,7 +78,7 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
   } else {
     require(!outputs.transpose.each_row && !outputs.sampled_t.each_row,
             "a transpose takes one scale");
-    check_maxima(context, matrix, maxima);
+    check_maxima(context, matrix, maxima.values);
   }
   if (outputs.plain.data != nullptr) {
     check_fp8_matrix("the FP8 matrix", outputs.plain, matrix.rows, matrix.cols);
@@ -78,6 +90,7 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
     check_support(context, matrix.dtype);
     check_packed("the sampled transpose", outputs.sampled_t, matrix.cols, matrix.rows);
     require(outputs.draw.seed != nullptr, "the draw has no seed");
+    require(maxima.exceeding == nullptr, "a sample needs the true maxima, not a guess");
   }
   check_per_feature(context, "the sums", outputs.sums, matrix.cols);
   if (outputs.sums.data != nullptr) {
@@ -96,11 +109,10 @@ int64_t tile_workspace(const Target& target, const MatrixView& matrix) {
 }
 
 void tile(const Context& context, const MatrixView& matrix, two_four::Algorithm algorithm,
-          const uint8_t* given, const float* maxima, const TileOutputs& outputs,
-          Workspace workspace) {
+          const uint8_t* given, Maxima maxima, const TileOutputs& outputs, Workspace workspace) {
   check_source(context, matrix.dtype);
   check_matrix(context, "the matrix", matrix);
-  check_maxima(context, matrix, maxima);
+  check_maxima(context, matrix, maxima.values);
   require(algorithm >= two_four::Algorithm::kMagnitude && algorithm <= two_four::Algorithm::kCausal,
           "the algorithm must be one for tiles, not ", static_cast<int>(algorithm));
   require(!outputs.packed.each_row && !outputs.packed_t.each_row, "tiles take one scale");

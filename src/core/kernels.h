@@ -90,7 +90,7 @@ struct TileCall {
   MatrixView matrix;
   two_four::Algorithm algorithm;
   const uint8_t* given;
-  const float* maxima;
+  Maxima maxima;
   TileOutputs outputs;
   Workspace workspace;
 };
@@ -119,7 +119,8 @@ struct Kernels {
   void (*sample)(const Context&, const two_four::SampleCall&);
 
   void (*find_maxima)(const Context&, const VectorView&, float*);
-  void (*quantise)(const Context&, const MatrixView&, const float*, const fp8::Outputs&, Workspace);
+  void (*guess_maxima)(const Context&, const VectorView&, float*);
+  void (*quantise)(const Context&, const MatrixView&, fp8::Maxima, const fp8::Outputs&, Workspace);
   void (*tile_in_fp8)(const Context&, const fp8::TileCall&);
   void (*quantise_packed)(const Context&, const two_four::Packed&, const float*,
                           const fp8::Packed&);

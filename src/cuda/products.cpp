@@ -99,6 +99,7 @@ const Kernels& kernels() {
                                        .unpack = two_four::unpack,
                                        .sample = two_four::sample,
                                        .find_maxima = two_four::find_maxima,
+                                       .guess_maxima = two_four::guess_maxima,
                                        .quantise = two_four::quantise,
                                        .tile_in_fp8 = two_four::tile_in_fp8,
                                        .quantise_packed = two_four::quantise_packed,

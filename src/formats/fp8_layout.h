@@ -17,6 +17,11 @@ inline constexpr float kLargest = 448;
 /// Keeps the scale of an all-zero matrix finite.
 inline constexpr float kSmallestMaximum = 1e-30F;
 
+/// A guess at the maxima reads one part in `kGuessParts`, and leaves room for larger sizes.
+inline constexpr int kGuessParts = 16;
+
+THINLY_INLINE float guess_from(float largest) { return largest < 1e37F ? 4 * largest : largest; }
+
 /// Up to this depth, the tensor cores' own sums lose at most 4%. A longer one is cut into parts.
 inline constexpr int kLongestPlainSum = 8192;
 

@@ -22,13 +22,15 @@ double hopper_cycles(const Task& task, int setting) {
   const int clusters = task.target.multiprocessors / schedule.cluster();
 
   // A step has two MMAs for each slab, which read two tokens a cycle from shared memory.
-  const double mma = 2.0 * tile.slabs * tile.tokens + 170;
+  // In FP8, where a step waits for the one before it, a second slab costs more than that.
+  const bool in_fp8 = task.problem.encoding == Encoding::kFp8;
+  const double mma = 2.0 * tile.slabs * tile.tokens + 170 + (in_fp8 ? 160 * (tile.slabs - 1) : 0);
   const double x_bytes = tile.tokens * (schedule.sharing == Sharing::kX ? 64.0 : 128.0);
   const double w_bytes = tile.rows() * (schedule.sharing == Sharing::kWeights ? 36.0 : 72.0);
   const double step = mma + (x_bytes + w_bytes) / 200;
   const double epilogue = (tile.rows() + 100) * tile.tokens / 20.0;
-  const auto steps = static_cast<double>(ceil_div(
-      task.pattern.cols, task.problem.encoding == Encoding::kFp8 ? 2 * kRecordSide : kRecordSide));
+  const auto steps =
+      static_cast<double>(ceil_div(task.pattern.cols, in_fp8 ? 2 * kRecordSide : kRecordSide));
 
   // The card runs at its power limit, so what idle blocks save in the last wave partly comes back.
   const double waves = 0.6 * ceil_div(schedule.jobs(), clusters) + 0.4 * schedule.jobs() / clusters;
@@ -117,9 +119,11 @@ int runnable_setting(const Problem& problem, int setting) {
 const char* packed_obstacle(const Task& task) {
   const auto& [target, pattern, problem] = task;
   if (problem.encoding == Encoding::kFp8) {
-    if (const char* reason = fp8::unsupported_reason(target, problem.dtype)) return reason;
-  }
-  if (!target.is_cpu() && !task.is_narrow()) {
+    // Without an epilogue, the result may also be fp32.
+    const bool widens = problem.dtype == DType::kFloat32 && !problem.fused;
+    const DType dtype = widens ? DType::kBFloat16 : problem.dtype;
+    if (const char* reason = fp8::unsupported_reason(target, dtype)) return reason;
+  } else if (!target.is_cpu() && !task.is_narrow()) {
     return "the 2:4 GPU kernel needs 16 bits: use autocast, bfloat16 or float16";
   }
   if (!problem.fused) return nullptr;

@@ -83,7 +83,8 @@ Matrix Pass::as_dense_operand(int layer) const {
 Dense Pass::dense_weight(int layer) {
   const bool keeps = products_.fp8() && settings_.keeps_weights && passes_gradient(layer) &&
                      settings_.operand != Operand::kInput;
-  const Forms forms = products_.forms(as_dense_operand(layer), nullptr, {.transpose = keeps});
+  const Forms forms =
+      products_.forms(as_dense_operand(layer), nullptr, {.transpose = keeps, .is_weight = true});
   if (keeps) saved.weights[layer] = forms.transpose->matrix.owner;
   return *forms.plain;
 }
@@ -92,7 +93,7 @@ Dense Pass::dense_transpose(int layer) {
   if (const Part& kept = saved.weights[layer]) {
     return Dense::fp8_in(*kept, weight(layer).cols, weight(layer).rows);
   }
-  const Wanted wanted = {.plain = false, .transpose = true};
+  const Wanted wanted = {.plain = false, .transpose = true, .is_weight = true};
   return *products_.forms(as_dense_operand(layer), nullptr, wanted).transpose;
 }
 
@@ -112,6 +113,14 @@ Dense Pass::transposed_input(const Part& kept, int layer, int64_t tokens) {
   return *products_.forms(Matrix::of(*kept), nullptr, wanted).transpose;
 }
 
+/// An FP8 product writes fp32 itself, which spares autograd a pass to widen it.
+Matrix Pass::weight_gradient_room(int layer) const {
+  const bool wide = products_.fp8() && weight(layer).dtype == DType::kFloat32;
+  const Tensor memory =
+      products_.empty_like(weight(layer), wide ? DType::kFloat32 : products_.dtype());
+  return {memory, matrix_of(memory)};
+}
+
 void Pass::find_weight_gradient(int layer, const Matrix& grad, const Forms& forms,
                                 const Part& kept) {
   if (!trains(layer)) return;
@@ -121,8 +130,7 @@ void Pass::find_weight_gradient(int layer, const Matrix& grad, const Forms& form
     return;
   }
   const Dense input_t = transposed_input(kept, layer, grad.view.rows);
-  const Tensor memory = products_.empty_like(weight(layer), products_.dtype());
-  const Matrix found = {memory, matrix_of(memory)};
+  const Matrix found = weight_gradient_room(layer);
   if (forms.sampled_t) {
     products_.multiply(input_t, *forms.sampled_t, {}, found.t());
   } else if (found.view.col_stride == 1) {
@@ -130,7 +138,7 @@ void Pass::find_weight_gradient(int layer, const Matrix& grad, const Forms& form
   } else {
     products_.multiply(input_t, forms.transpose.value(), {}, found.t());
   }
-  gradients_.weights[layer] = memory;
+  gradients_.weights[layer] = found.owner;
 }
 
 }  // namespace thinly::adapter

@@ -61,6 +61,7 @@ class Pass {
   Dense dense_transpose(int layer);
   Wanted wanted_of_gradient(int layer) const;
   Dense transposed_input(const Part& kept, int layer, int64_t tokens);
+  Matrix weight_gradient_room(int layer) const;
   void find_weight_gradient(int layer, const Matrix& grad, const Forms& forms, const Part& kept);
 
   // sparse_weights.cpp: "weights" and "none".

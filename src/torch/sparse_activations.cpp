@@ -101,10 +101,10 @@ void Pass::activations_backward(const Tensor& any_grad, const Part& x) {
 
   const Sparse hidden = Sparse::in(*saved.hidden, tokens, weight(last_).cols, products_.dtype());
   if (draw) {
-    const Tensor found = products_.empty_like(weight(last_), products_.dtype());
+    const Matrix found = weight_gradient_room(last_);
     const Forms of_hidden = sampled(products_, hidden, maxima_after(hidden), {.draw = draw});
-    products_.multiply(*forms.transpose, *of_hidden.sampled_t, {}, {found, matrix_of(found)});
-    gradients_.weights[last_] = found;
+    products_.multiply(*forms.transpose, *of_hidden.sampled_t, {}, found);
+    gradients_.weights[last_] = found.owner;
     forms.transpose.reset();
   } else if (trains(last_)) {
     find_weight_gradient(last_, grad, forms, products_.expanded(hidden).owner);

@@ -16,7 +16,8 @@ Tensor Pass::input_forward(const Tensor& any_x) {
   const Sparse plain = products_.lasting_room(tokens, x.view.cols, dtype);
   std::optional<Sparse> transpose;
   if (trains(0) && on_tiles) transpose = products_.lasting_room(x.view.cols, tokens, dtype);
-  products_.pack(x, {settings_.algorithm}, &plain, transpose ? &*transpose : nullptr);
+  products_.pack(x, {.algorithm = settings_.algorithm, .is_weight = false}, &plain,
+                 transpose ? &*transpose : nullptr);
   if (trains(0)) saved.hidden = transpose.value_or(plain).owner;
 
   const Sparse operand = rounds_later ? products_.as_operand(plain, nullptr) : plain;

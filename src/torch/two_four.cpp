@@ -14,6 +14,9 @@ namespace {
 /// A scale and the padding that keeps what follows it aligned.
 constexpr int64_t kScaleBytes = 16;
 
+/// A smaller weight stays in L2 between its two passes, so guessing its maxima would gain nothing.
+constexpr int64_t kLeastGuessed = int64_t{1} << 24;
+
 std::byte* start_of(const Bytes& bytes, int64_t least) {
   const int64_t size = bytes.owner.numel() - bytes.offset;
   require(bytes.owner.is_contiguous() && size >= least, "a packed matrix has ", size,
@@ -106,9 +109,11 @@ Workspace Products::scratch(int64_t bytes) {
 
 float* Products::maxima(int place) {
   if (!fp8_) return nullptr;
-  constexpr int64_t kBytes = 3 * sizeof(float) * fp8::kMaximaCount;
+  // Each has room for a guess.
+  constexpr int64_t kPlace = 2 * int64_t{fp8::kMaximaCount};
+  constexpr int64_t kBytes = 3 * kPlace * sizeof(float);
   if (!maxima_) maxima_ = temporary(kBytes);
-  return reinterpret_cast<float*>(start_of(*maxima_, kBytes)) + int64_t{place} * fp8::kMaximaCount;
+  return reinterpret_cast<float*>(start_of(*maxima_, kBytes)) + place * kPlace;
 }
 
 const float* Products::find_maxima(const two_four::Packed& packed) {
@@ -117,12 +122,17 @@ const float* Products::find_maxima(const two_four::Packed& packed) {
   return maxima(0);
 }
 
-const float* Products::find_maxima(const Matrix& x) {
+fp8::Maxima Products::find_maxima(const Matrix& x, bool is_weight) {
   if (fp8::finds_own_maxima(target(), x.view)) return nullptr;
   const MatrixView view = x.view.col_stride == 1 ? x.view : x.view.t();
   const bool has_no_gaps = view.col_stride == 1 && view.row_stride == view.cols;
   const Tensor all = has_no_gaps && is_aligned(view.data, 16) ? x.owner : for_vectors(x.owner);
-  fp8::find_maxima(context(), {all.data_ptr(), view.dtype, all.numel()}, maxima(0));
+  const VectorView elements = {all.data_ptr(), view.dtype, all.numel()};
+  // An activation or a gradient has too wide a range to give up any of FP8's.
+  if (is_weight && elements.size >= kLeastGuessed) {
+    return fp8::guess_maxima(context(), elements, maxima(0));
+  }
+  fp8::find_maxima(context(), elements, maxima(0));
   return maxima(0);
 }
 
@@ -160,7 +170,7 @@ void Products::pack(const Matrix& matrix, const Masking& masking, const Sparse* 
   const fp8::TileOutputs rounded = {form(plain, &Sparse::rounded),
                                     form(transpose, &Sparse::rounded), chosen};
   if (rounded.packed.scale != nullptr || rounded.packed_t.scale != nullptr) {
-    const float* found = find_maxima(matrix);
+    const fp8::Maxima found = find_maxima(matrix, masking.is_weight);
     return fp8::tile(context(), matrix.view, algorithm, given, found, rounded,
                      workspace(fp8::tile_workspace(target(), matrix.view)));
   }
@@ -197,7 +207,8 @@ Forms Products::forms(const Matrix& x, const float* found, const Wanted& wanted)
       return forms;
     }
   }
-  if (rounds && found == nullptr && !each_row_) found = find_maxima(x);
+  const bool finds = rounds && found == nullptr && !each_row_;
+  const fp8::Maxima largest = finds ? find_maxima(x, wanted.is_weight) : found;
   if (wanted.draw) forms.sampled_t = room(cols, rows, operand_dtype());
   if (wanted.sums) forms.sums = empty({cols}, *wanted.sums);
   const Workspace for_sums = scratch(wanted.sums ? mvue::sums_workspace(target(), rows, cols) : 0);
@@ -222,7 +233,7 @@ Forms Products::forms(const Matrix& x, const float* found, const Wanted& wanted)
     outputs.sampled_t = forms.sampled_t->rounded;
     outputs.draw = *wanted.draw;
   }
-  fp8::quantise(context(), x.view, found, outputs, for_sums);
+  fp8::quantise(context(), x.view, largest, outputs, for_sums);
   return forms;
 }
 
@@ -267,7 +278,8 @@ void Products::multiply(const Dense& x, const Dense& w, const Part& bias, const 
   if (!fp8_) return linear_dense(*this, x.matrix, w.matrix, bias, y);
   const int64_t depth = x.rounded.cols;
   require(depth == w.rounded.cols, "x has ", depth, " columns, but must have ", w.rounded.cols);
-  const Part narrow_bias = bias_in(*this, bias, dtype_);
+  // torch hands cuBLAS the bias as it is, and its FP8 kernels load that in vectors.
+  const Part narrow_bias = bias ? Part(for_vectors(*bias_in(*this, bias, dtype_))) : bias;
   if (context().device == Device::kCuda && y.view.cols % 16 == 0 && depth > 0 && !y.view.empty()) {
     // Rows are padded with zeros, to a depth that cuBLAS takes.
     const int64_t padded = fp8::row_bytes(depth);

@@ -49,6 +49,7 @@ struct Wanted {
   bool transpose = false;
   std::optional<mvue::Draw> draw = {};  ///< Asks for the sample.
   std::optional<DType> sums = {};
+  bool is_weight = false;
 };
 
 struct Forms {
@@ -63,6 +64,7 @@ struct Forms {
 struct Masking {
   std::optional<two_four::Algorithm> algorithm;
   uint8_t* mask = nullptr;
+  bool is_weight = true;
 };
 
 /// An operator call whose products give `dtype`. With `each_row`, FP8 has a scale for each row of
@@ -121,7 +123,7 @@ class Products : public Call {
   Workspace scratch(int64_t bytes);
   const float* find_maxima(const two_four::Packed& packed);
   /// Null where the pass that rounds x finds them itself.
-  const float* find_maxima(const Matrix& x);
+  fp8::Maxima find_maxima(const Matrix& x, bool is_weight);
 
   DType dtype_;
   bool fp8_;

@@ -179,6 +179,10 @@ Words plans(int64_t device_index, ScalarType dtype, int64_t tokens, int64_t out_
                                              : sparse::packed_pattern(out_features, in_features);
   const auto rounded = groups > 0 ? sparse::Encoding::kFp8Rows : sparse::Encoding::kFp8;
   const DType type = dtype_of(dtype);
+  // A product may give fp32 where a layer in fp32 cannot run in FP8.
+  if (const char* reason = fp8::unsupported_reason(target, type); reason && fp8 && groups == 0) {
+    return {sparse::describe(target, {}), reason, ""};
+  }
   const auto storage = [&](int64_t features) {
     if (groups > 0) return Storage::kRowMajor;
     if (column_major) return Storage::kColumnMajor;

@@ -200,6 +200,10 @@ TEST(PackedPlan, WhatNoKernelCoversExpandsWithAReason) {
   const Problem fused = {.dtype = DType::kFloat16, .tokens = 64, .fused = true};
   EXPECT_EQ(plan(kA100, w, aligned(DType::kFloat16, 64)).kernel, Kernel::kGpuPacked);
   EXPECT_EQ(plan(kH100, w, fp8).kernel, Kernel::kGpuPacked);
+  Problem wide = {.dtype = DType::kFloat32, .tokens = 64, .encoding = Encoding::kFp8};
+  EXPECT_EQ(plan(kH100, w, wide).kernel, Kernel::kGpuPacked);
+  wide.fused = true;
+  EXPECT_EQ(plan(kH100, w, wide).kernel, Kernel::kExpand);
   EXPECT_EQ(plan(kH100, w, fused).kernel, Kernel::kHopperFused);
   EXPECT_EQ(sparse_plans(kH100, w, fused).size(), 1);
   EXPECT_TRUE(sparse_plans(kH100, w, {}).empty());

@@ -116,16 +116,17 @@ def check_product(case, device):
 
 
 def check_fp8_product(case, device):
-    (transposed,), (x, weight, _) = case.pick(EITHER), case.operands(device)
+    (transposed, wide), (x, weight, _) = case.pick(EITHER, EITHER), case.operands(device)
+    dtype = torch.promote_types(case.dtype, torch.float32) if wide else case.dtype
     operands = native.fp8_quantise(x, False), native.fp8_quantise(weight, True)
     bias = case.bias(device)
 
     def multiply(choice):
-        return native.fp8_linear(*operands, *case.shape, case.dtype, bias, transposed, choice)
+        return native.fp8_linear(*operands, *case.shape, dtype, bias, transposed, choice)
 
     results = _every_setting(case, x, transposed, multiply, fp8=True)
     rounded = through_fp8(x), through_fp8(masked(weight)).t()
-    assert_within(results, fp8_bounds(case.dtype, *rounded, bias))
+    assert_within(results, fp8_bounds(dtype, *rounded, bias))
     return ["maxima", "quantise", "quantise packed", *results]
 
 

@@ -166,7 +166,8 @@ def _backward_shapes(grad: Tensor, x: Part, *inputs: Any) -> tuple[Part, ...]:
         if needed & 2 << 2 * layer and operand == _INPUT and algorithm != ROWS:
             of_weight = grad.new_empty(weight.shape)
         elif needed & 2 << 2 * layer:
-            of_weight = native.empty_like(weight, grad.dtype if is_narrow else weight.dtype)
+            is_wide = not is_narrow or (fp8 and weight.dtype == torch.float32)
+            of_weight = native.empty_like(weight, weight.dtype if is_wide else grad.dtype)
         found += of_weight, weight.new_empty(weight.shape[0]) if needed & 4 << 2 * layer else None
     return tuple(found)
 

@@ -150,13 +150,25 @@ void find_maxima(const Context& context, const VectorView& elements, float* maxi
   });
 }
 
-void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+/// Here it reads everything, so that the guess is never exceeded.
+void guess_maxima(const Context& context, const VectorView& elements, float* room) {
+  float* of_first = room + fp8::kMaximaCount;
+  find_maxima(context, elements, room);
+  find_maxima(context, {elements.data, elements.dtype, elements.size / fp8::kGuessParts}, of_first);
+  for (int i = 0; i < fp8::kMaximaCount; ++i) {
+    room[i] =
+        bit_cast<float>(fp8::larger_size(fp8::size_bits(room[i]), fp8::guess_from(of_first[i])));
+    of_first[i] = 0;
+  }
+}
+
+void quantise(const Context& context, const MatrixView& matrix, fp8::Maxima maxima,
               const fp8::Outputs& outputs, Workspace workspace) {
   if (outputs.plain.each_row) return round_each_row(context, matrix, outputs.plain);
-  const Scaling scaling = Scaling::of_matrix(maxima);
+  const Scaling scaling = Scaling::of_matrix(maxima.values);
   round_matrix(context, matrix, scaling, outputs.plain);
   round_matrix(context, matrix.t(), scaling, outputs.transpose);
-  if (outputs.sampled_t.values != nullptr) sample_in_fp8(context, matrix, maxima, outputs);
+  if (outputs.sampled_t.values != nullptr) sample_in_fp8(context, matrix, maxima.values, outputs);
   if (outputs.sums.data != nullptr) column_sums(context, matrix, outputs.sums, workspace);
 }
 
@@ -188,8 +200,9 @@ void tile_in_fp8(const Context& context, const fp8::TileCall& call) {
   const auto& [packed, packed_t, tile_mask] = call.outputs;
   const two_four::Outputs wide = {wide_like(packed), wide_like(packed_t), {}, tile_mask};
   two_four_tile(context, {call.matrix, call.algorithm, call.given, dtype, wide});
-  if (packed.values != nullptr) quantise_packed(context, wide.packed, call.maxima, packed);
-  if (packed_t.values != nullptr) quantise_packed(context, wide.packed_t, call.maxima, packed_t);
+  if (packed.values != nullptr) quantise_packed(context, wide.packed, call.maxima.values, packed);
+  if (packed_t.values != nullptr)
+    quantise_packed(context, wide.packed_t, call.maxima.values, packed_t);
 }
 
 void quantise_rows(const Context& context, const sparse::Pattern& pattern, const VectorView& values,

@@ -34,7 +34,8 @@ void sample_in_fp8(const Context& context, const MatrixView& grad, const float* 
                    const fp8::Outputs& outputs);
 
 void find_maxima(const Context& context, const VectorView& elements, float* maxima);
-void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+void guess_maxima(const Context& context, const VectorView& elements, float* room);
+void quantise(const Context& context, const MatrixView& matrix, fp8::Maxima maxima,
               const fp8::Outputs& outputs, Workspace workspace);
 void tile_in_fp8(const Context& context, const fp8::TileCall& call);
 void quantise_packed(const Context& context, const two_four::Packed& from, const float* maxima,

@@ -29,6 +29,10 @@ template <class T, bool kFp8>
 void launch_product(const Context& context, const Operands& operands, int tile, bool x_row_major,
                     const MutableMatrixView& y);
 
+/// For FP8 operands. `y` may have any strides.
+void launch_fp32_product(const Context& context, const Operands& operands, int tile,
+                         const MutableMatrixView& y);
+
 /// `partial_sums` has a PartialSums buffer for each output whose sums are wanted.
 template <class T, bool kFp8>
 void launch_fused(const Context& context, const Operands& operands, const fused::Epilogue& epilogue,

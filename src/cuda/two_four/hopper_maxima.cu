@@ -13,6 +13,7 @@ constexpr int kLoadsInFlight = 4;
 struct Arguments {
   VectorView elements;
   float* maxima;
+  bool guesses;
 };
 
 template <class T>
@@ -38,22 +39,33 @@ __global__ __launch_bounds__(kThreads, 2) void maxima_kernel(const Arguments arg
     for (const uint4& four : loaded) running = larger<T>(running, four);
   }
   if (const int64_t tail = kVectorElements * count + threadIdx.x; tail < args.elements.size) {
-    running = larger<T>(running, {static_cast<const BitsOf<T>*>(args.elements.data)[tail]});
+    running = larger<T>(running, uint32_t{static_cast<const BitsOf<T>*>(args.elements.data)[tail]});
   }
 
   of_warps[threadIdx.x / 32] = of_warp<T>(running);
   __syncthreads();
   const uint32_t bits = __reduce_max_sync(~0U, of_warps[threadIdx.x % 32]);
-  if (threadIdx.x == 0) args.maxima[blockIdx.x] = bit_cast<float>(bits);
+  if (threadIdx.x != 0) return;
+  const auto largest = bit_cast<float>(bits);
+  args.maxima[blockIdx.x] = args.guesses ? fp8::guess_from(largest) : largest;
+  if (args.guesses) args.maxima[fp8::kMaximaCount + blockIdx.x] = 0;
+}
+
+void launch_maxima(const Context& context, const Arguments& arguments) {
+  visit_on_gpu(arguments.elements.dtype, [&]<class T>(T) {
+    launch<maxima_kernel<T>>(context, {fp8::kMaximaCount, kThreads}, arguments);
+  });
 }
 
 }  // namespace
 
 void find_maxima(const Context& context, const VectorView& elements, float* maxima) {
-  const LaunchShape shape = {fp8::kMaximaCount, kThreads};
-  visit_on_gpu(elements.dtype, [&]<class T>(T) {
-    launch<maxima_kernel<T>>(context, shape, Arguments{elements, maxima});
-  });
+  launch_maxima(context, {elements, maxima, false});
+}
+
+void guess_maxima(const Context& context, const VectorView& elements, float* room) {
+  const VectorView first = {elements.data, elements.dtype, elements.size / fp8::kGuessParts};
+  launch_maxima(context, {first, room, true});
 }
 
 }  // namespace thinly::cuda::two_four

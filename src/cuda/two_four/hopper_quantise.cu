@@ -3,7 +3,7 @@
 
 namespace thinly::cuda::two_four {
 
-void quantise(const Context& context, const MatrixView& matrix, const float* maxima,
+void quantise(const Context& context, const MatrixView& matrix, fp8::Maxima maxima,
               const fp8::Outputs& outputs, Workspace workspace) {
   if (const fp8::Matrix& to = outputs.plain; to.each_row) {
     const RoundedTokens rows = {static_cast<std::byte*>(to.data), fp8::row_bytes(to.cols),
@@ -14,10 +14,12 @@ void quantise(const Context& context, const MatrixView& matrix, const float* max
   visit_on_gpu(matrix.dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2) {
       if (outputs.sampled_t.values != nullptr) {
-        return prepare<T, true, true>(context, {matrix, maxima, outputs}, workspace);
+        return prepare<T, true, true>(context, {matrix, {maxima}, outputs}, workspace);
       }
     }
-    prepare<T, true, false>(context, {matrix, maxima, outputs}, workspace);
+    PassMaxima::for_each(maxima, [&](PassMaxima pass) {
+      prepare<T, true, false>(context, {matrix, pass, outputs}, workspace);
+    });
   });
 }
 

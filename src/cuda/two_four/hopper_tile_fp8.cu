@@ -22,6 +22,7 @@ using Record = StagedRecord<fp8::E4m3>;
 struct Arguments {
   fp8::TileCall call;
   Storage source;
+  PassMaxima pass;
 };
 
 /// `word(r, half)` gives four bytes of row r of the block at (row, col) of the records.
@@ -71,11 +72,13 @@ __global__ __launch_bounds__(kThreads, 2) void tile_kernel(const __grid_constant
   const BlockMask present = inside(static_cast<int>(call.matrix.rows) - row, cols - col);
   const int64_t word = int64_t{row / kBlock} * ceil_div(cols, kBlock) + col / kBlock;
   ptx::wait_for_previous_kernel();
+  if (args.pass.is_needless()) return;
 
   // Round, and choose the mask from what was not rounded.
-  const float* maxima = given_or_own<T, kThreads>(call.maxima, call.matrix);
+  const float* maxima = given_or_own<T, kThreads>(args.pass.maxima.values, call.matrix);
   const auto source = load<T>(call.matrix, args.source, row, col, present);
   const Scaling scaling = Scaling::of(maxima);
+  args.pass.check(source, scaling);
   uint32_t rounded[kBlock][2];
   round_block(source, scaling, rounded);
   const BlockMask mask = settle_mask(call, source, present, word);
@@ -107,7 +110,10 @@ __global__ __launch_bounds__(kThreads, 2) void tile_kernel(const __grid_constant
 void tile_in_fp8(const Context& context, const fp8::TileCall& call) {
   const int64_t blocks = ceil_div(call.matrix.rows, kSide) * ceil_div(call.matrix.cols, kSide);
   visit_on_gpu(call.matrix.dtype, [&]<class T>(T) {
-    launch<tile_kernel<T>>(context, {blocks, kThreads}, Arguments{call, storage_of(call.matrix)});
+    PassMaxima::for_each(call.maxima, [&](PassMaxima pass) {
+      launch<tile_kernel<T>>(context, {blocks, kThreads},
+                             Arguments{call, storage_of(call.matrix), pass});
+    });
   });
 }
 

@@ -62,6 +62,10 @@ void packed_linear(const Context& context, const Task& task, const LinearCall& c
   }
   const int setting = runnable_setting(task.problem, call.plan.setting);
   const MatrixView x = either_major(context, in_pairs(call.x), room);
+  if (call.y.dtype == DType::kFloat32) {
+    return hopper::launch_fp32_product(context, operands_of(call, x, setting),
+                                       hopper::tile_index(setting), call.y);
+  }
   const MutableMatrixView y = aligned_result(call.y, room);
   visit_precision(call, [&]<class T, bool kFp8>(T, std::bool_constant<kFp8>) {
     hopper::launch_product<T, kFp8>(context, operands_of(call, x, setting),

@@ -26,6 +26,7 @@ __device__ __forceinline__ uint32_t warp_maximum(uint32_t running) {
 struct Scaling {
   float multiplier;  ///< Takes the largest size to FP8's largest.
   float scale;       ///< Takes it back.
+  float largest;
 
   /// Called by whole warps.
   __device__ __forceinline__ static Scaling of(const float* maxima) {
@@ -36,12 +37,12 @@ struct Scaling {
       bits = max(max(bits, max(four.x, four.y)), max(four.z, four.w));
     }
     const float largest = bit_cast<float>(__reduce_max_sync(~0U, bits));
-    return {fp8::kLargest / largest, largest * (1 / fp8::kLargest)};
+    return {fp8::kLargest / largest, largest * (1 / fp8::kLargest), largest};
   }
 
   /// For values up to `factor` times the largest, a power of two.
   __device__ __forceinline__ Scaling with_headroom(float factor) const {
-    return {multiplier * (1 / factor), scale * factor};
+    return {multiplier * (1 / factor), scale * factor, largest * factor};
   }
 
   __device__ __forceinline__ uint32_t round(float a, float b, float c, float d) const {

@@ -26,7 +26,7 @@ inline constexpr int kMostSummedAtOnce = 4 * kPrepareSide;
 
 struct PrepareArguments {
   MatrixView matrix;
-  const float* maxima;   ///< For FP8. Null with a small matrix.
+  PassMaxima pass;       ///< For FP8. Null with a small matrix.
   fp8::Outputs outputs;  ///< Outside FP8, `sampled_t` holds the matrix's own type and no scale.
   Storage storage = Storage::kOther;
   float* partial_sums = nullptr;
@@ -35,7 +35,7 @@ struct PrepareArguments {
 
   static PrepareArguments of(const Packed& from, const float* maxima, const fp8::Outputs& outputs) {
     return {.matrix = {from.values, from.dtype, from.rows, from.cols},
-            .maxima = maxima,
+            .pass = {maxima},
             .outputs = outputs,
             .metadata = from.metadata};
   }
@@ -86,8 +86,8 @@ __device__ __forceinline__ void stage_column(const RegisterBlock<T>& block, int 
 
 template <class T, class Kept>
 __device__ __forceinline__ void stage_sample(RegisterBlock<T> block, const mvue::Draw& draw,
-                                             const Scaling& scaling, int token, int feature,
-                                             StagedRecord<Kept>& record) {
+                                             const Scaling& scaling, unsigned token,
+                                             unsigned feature, StagedRecord<Kept>& record) {
   const int64_t seed = *draw.seed;
   // Fully unrolled, the sixteen draws would interleave and run out of registers.
 #pragma unroll 1
@@ -166,6 +166,7 @@ __global__ __launch_bounds__(
   const BlockMask present =
       inside(static_cast<int>(matrix.rows) - token, static_cast<int>(matrix.cols) - feature);
   ptx::wait_for_previous_kernel();
+  if (kFp8 && !kSamples && args.pass.is_needless()) return;
   if (!kPacked && block_row * kPrepareSide >= matrix.rows) {
     return sum_at_once<T>(args, block_col * kPrepareSide, sums[0]);
   }
@@ -175,7 +176,7 @@ __global__ __launch_bounds__(
   if constexpr (kPacked) {
     const auto packed = PackedBlock<T>::load(matrix, args.metadata, token, feature);
     if constexpr (kFp8) {
-      scaling = Scaling::of(args.maxima);
+      scaling = Scaling::of(args.pass.maxima.values);
       if (args.rounded.values != nullptr) {
         scaling.publish(args.rounded.scale);
         stage_rounded(packed, scaling, rounded_records[top / kRecordSide], top % kRecordSide, left);
@@ -183,9 +184,11 @@ __global__ __launch_bounds__(
     }
     block = packed.unpacked();
   } else {
-    const float* maxima = kFp8 ? given_or_own<T, kPrepareThreads>(args.maxima, matrix) : nullptr;
+    const float* maxima =
+        kFp8 ? given_or_own<T, kPrepareThreads>(args.pass.maxima.values, matrix) : nullptr;
     block = load<T>(matrix, args.storage, token, feature, present);
     if constexpr (kFp8) scaling = Scaling::of(maxima);
+    if constexpr (kFp8 && !kSamples) args.pass.check(block, scaling);
   }
 
   if (args.partial_sums != nullptr) {

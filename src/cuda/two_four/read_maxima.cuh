@@ -2,15 +2,18 @@
 #pragma once
 
 #include "cuda/two_four/maxima.cuh"
+#include "cuda/two_four/register_block.cuh"
 
 namespace thinly::cuda::two_four {
 
 template <class T>
+__device__ __forceinline__ uint32_t larger(uint32_t running, uint32_t word) {
+  return sizeof(T) == 2 ? larger_pairs(running, word) : max(running, word & 0x7FFFFFFFU);
+}
+
+template <class T>
 __device__ __forceinline__ uint32_t larger(uint32_t running, uint4 four) {
-  const auto see = [](uint32_t so_far, uint32_t word) {
-    return sizeof(T) == 2 ? larger_pairs(so_far, word) : max(so_far, word & 0x7FFFFFFFU);
-  };
-  return see(see(see(see(running, four.x), four.y), four.z), four.w);
+  return larger<T>(larger<T>(larger<T>(larger<T>(running, four.x), four.y), four.z), four.w);
 }
 
 /// The warp's largest, as the bits of a float.
@@ -47,5 +50,33 @@ __device__ __forceinline__ const float* given_or_own(const float* given, const M
   __syncthreads();
   return own;
 }
+
+/// The maxima for one launch of a pass. Under a guess there are two launches: the first notes any
+/// size above the guess, and only if it does has the second any work.
+struct PassMaxima {
+  fp8::Maxima maxima = nullptr;
+  bool is_second = false;
+
+  template <class Launch>
+  static void for_each(fp8::Maxima maxima, const Launch& launch) {
+    launch(PassMaxima{maxima});
+    if (maxima.exceeding != nullptr) launch(PassMaxima{maxima.exceeding, true});
+  }
+
+  __device__ __forceinline__ bool is_needless() const { return is_second && maxima.values[0] == 0; }
+
+  /// Called by whole warps.
+  template <class T>
+  __device__ __forceinline__ void check(const RegisterBlock<T>& block,
+                                        const Scaling& scaling) const {
+    if (maxima.exceeding == nullptr) return;
+    uint32_t running = 0;
+    block.for_each_word([&](int r, int w) { running = larger<T>(running, block.words[r][w]); });
+    const uint32_t bits = of_warp<T>(running);
+    if (bits > bit_cast<uint32_t>(scaling.largest) && threadIdx.x % 32 == 0) {
+      atomicMax(reinterpret_cast<uint32_t*>(maxima.exceeding), bits);
+    }
+  }
+};
 
 }  // namespace thinly::cuda::two_four

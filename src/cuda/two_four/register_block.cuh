@@ -189,7 +189,7 @@ struct PackedBlock {
 
   /// `matrix` points to the values. Its records are padded with zeros.
   __device__ __forceinline__ static PackedBlock load(const MatrixView& matrix, const void* metadata,
-                                                     int row, int col) {
+                                                     unsigned row, unsigned col) {
     using namespace thinly::two_four;
     const bool inside = row < matrix.rows && col < matrix.cols;
     const int64_t record =

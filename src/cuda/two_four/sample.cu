@@ -8,7 +8,7 @@ void sample(const Context& context, const SampleCall& call) {
                                 .sums = call.sums};
   visit(call.grad.dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) < 8) {
-      prepare<T, false, true>(context, {call.grad, nullptr, outputs}, call.workspace);
+      prepare<T, false, true>(context, {call.grad, {}, outputs}, call.workspace);
     }
   });
 }

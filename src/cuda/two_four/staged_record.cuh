@@ -43,14 +43,15 @@ class StagedRecord {
   template <int kThreads, class AnyPacked>
   __device__ __forceinline__ void write(const AnyPacked& packed, int64_t record) const {
     static_assert(kValueBytes % (kThreads * 16) == 0 && kThreads * 4 >= kMetadataBytes);
-    const int first = threadIdx.x * 16;
+    const int thread = threadIdx.x % kThreads;
+    const int first = thread * 16;
     auto* to_values = static_cast<uint8_t*>(packed.values) + record * kValueBytes + first;
 #pragma unroll
     for (int offset = 0; offset < kValueBytes; offset += kThreads * 16) {
       *reinterpret_cast<uint4*>(to_values + offset) =
           *reinterpret_cast<const uint4*>(values_ + spread(first) + spread(offset));
     }
-    const int word = threadIdx.x * 4;
+    const int word = thread * 4;
     if (kThreads * 4 > kMetadataBytes && word >= kMetadataBytes) return;
     auto* to_metadata = static_cast<uint8_t*>(packed.metadata) + record * kMetadataBytes;
     *reinterpret_cast<uint32_t*>(to_metadata + word) =
