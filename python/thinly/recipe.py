@@ -26,8 +26,10 @@ class Recipe:
     fp8: bool = False
     operand: str = "weights"
 
-    # The number of the rule on tiles. Stored, because a layer asks on every call.
+    # Stored, because a layer asks on every call: the number of the rule on tiles, and whether it
+    # is 2:4 weights with neither MVUE nor FP8.
     _rule = 0
+    _is_plain = True
 
     def __post_init__(self) -> None:
         check_choice("Recipe", "algorithm", self.algorithm, (*ALGORITHMS, "tiled"))
@@ -42,6 +44,8 @@ class Recipe:
             )
         rule = "magnitude" if self.algorithm == "tiled" else self.algorithm
         object.__setattr__(self, "_rule", ALGORITHMS[rule])
+        is_plain = (self.operand, self.weight_grad, self.fp8) == ("weights", "dense", False)
+        object.__setattr__(self, "_is_plain", is_plain)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: value for name, value in state.items() if name[0] != "_"})

@@ -50,6 +50,27 @@ std::tuple<Part, Part, Part, Part, Part, Part, Part, Part> backward(
   return {terms[0], terms[1], weights[0], biases[0], weights[1], biases[1], weights[2], biases[2]};
 }
 
+// One layer under the default recipe, for eager calls. These leave out what that does not need.
+
+std::tuple<Tensor, Part> plain_forward(const Tensor& x, const Tensor& w, const Part& bias,
+                                       int64_t algorithm, bool keeps_weight, int64_t needed) {
+  Products products(x, dtype_of(x), false);
+  Pass pass(products, settings_of(0, algorithm, 0, false, keeps_weight, needed), {w});
+  Tensor y = pass.forward(x, {bias});
+  return {std::move(y), std::move(pass.saved.weights[0])};
+}
+
+std::tuple<Part, Part, Part> plain_backward(const Tensor& grad, const Part& x, const Tensor& w,
+                                            const Part& of_w, bool keeps_weight, int64_t needed) {
+  Products products(grad, dtype_of(grad), false);
+  Pass pass(products, settings_of(0, 0, 0, false, keeps_weight, needed), {w});
+  pass.saved.weights[0] = of_w;
+  auto [terms, weights, biases] = pass.backward(grad, x, {}, false);
+  return {std::move(terms[0]), std::move(weights[0]), std::move(biases[0])};
+}
+
+static_assert(kOperands[0].value == Operand::kWeights);
+
 }  // namespace
 
 #define THINLY_SETTINGS                                                                \
@@ -66,6 +87,12 @@ constexpr Operator kOperators[] = {
      "Tensor? hidden, Tensor? seed, bool owns_saved, " THINLY_SETTINGS
      " -> (Tensor?, " THINLY_SEVEN_PARTS,
      TORCH_BOX(&timed_once<backward>)},
+    {"plain_layer_forward(Tensor x, Tensor w, Tensor? bias, int algorithm, bool keeps_weight, "
+     "int needed) -> (Tensor, Tensor?)",
+     TORCH_BOX(&timed_once<plain_forward>)},
+    {"plain_layer_backward(Tensor grad, Tensor? x, Tensor w, Tensor? of_w, bool keeps_weight, "
+     "int needed) -> (Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&timed_once<plain_backward>)},
 };
 THINLY_REGISTER(kOperators)
 

@@ -34,7 +34,7 @@ class Calls(TorchDispatchMode):
         products = sum(name in _PRODUCTS for name in self.names)
         sums = sum(name == "sum" for name in self.names)
         for name, arguments, result in zip(self.names, self.arguments, self.results, strict=True):
-            if name == "sparse_backward":
+            if name in ("sparse_backward", "plain_layer_backward"):
                 products += (result[0] is not None) + (result[1] is not None)
                 sums += result[2] is not None
             if name == "semi_sparse_backward":

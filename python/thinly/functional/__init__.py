@@ -1,6 +1,7 @@
 """What layers compute, as functions with gradients."""
 
 from thinly.functional._operation import Operation, bare_apply
+from thinly.functional._plain_layer import plain_layer
 from thinly.functional._semi_sparse import ACTIVATIONS, semi_sparse, straight_through, two_of_four
 from thinly.functional.fixed import LINEAR, add_bias, expand, gather, plans, sampled
 from thinly.functional.fixed import linear as fixed_linear
@@ -25,6 +26,7 @@ __all__ = [
     "gated",
     "gather",
     "grouped_linear",
+    "plain_layer",
     "plans",
     "route",
     "sampled",

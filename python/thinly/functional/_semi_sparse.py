@@ -80,7 +80,7 @@ def _gradients(ctx: Any, grad: Tensor) -> Sequence[Part]:
     is_plain = w1 is None and operand == _WEIGHTS and not (mvue or fp8 or each_token)
     if is_grad_enabled():
         if is_plain:
-            return _differentiable_gradients(grad, x, w0, saved[0], needed)
+            return differentiable_gradients(grad, x, w0, saved[0], needed)
         raise RuntimeError(
             "thinly has no second derivative through a fused MLP, SemiSparseActivationLinear, MVUE "
             "or FP8; use SemiSparseLinear with the default recipe and fuse=False"
@@ -97,7 +97,7 @@ def _gradients(ctx: Any, grad: Tensor) -> Sequence[Part]:
     return of_x if more is None else of_x.add_(more), *others
 
 
-def _differentiable_gradients(
+def differentiable_gradients(
     grad: Tensor, x: Part, weight: Tensor, saved: Tensor, needed: int
 ) -> Sequence[Part]:
     """A second derivative may follow, so these gradients have a graph of their own."""

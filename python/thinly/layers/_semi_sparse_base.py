@@ -33,10 +33,12 @@ class WithRecipe(MaskedState, Layer):
         """The last inputs of `semi_sparse`, for products in x's dtype."""
         recipe, dtype = self.recipe, x.dtype
         fp8, each_token = self._roundings(x, dtype)
-        # A kept copy would undo what sharding saves, and no GPU kernel reads a packed fp32 one.
-        keeps = not (self._is_fsdp_managed_module or (dtype is torch.float32 and x.is_cuda))
-        mvue, keeps = recipe.weight_grad == "mvue", keeps and not each_token
+        mvue, keeps = recipe.weight_grad == "mvue", self._keeps_weight(x) and not each_token
         return dtype, OPERANDS[operand], recipe._rule, activation, mvue, fp8, each_token, keeps
+
+    def _keeps_weight(self, x: Tensor) -> bool:
+        """A kept copy would undo what sharding saves, and no GPU kernel reads a packed fp32 one."""
+        return not (self._is_fsdp_managed_module or (x.dtype is torch.float32 and x.is_cuda))
 
     def _split_over(self, mesh: Any, dim: int, source: int | None) -> None:
         self._check_own("weight", "splitting it")

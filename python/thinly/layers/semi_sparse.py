@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinly import _tile_mask, guards, parallel
 from thinly import _two_four as native
 from thinly._modes import as_computed, is_plain_eager, needs_torch_operations
-from thinly.functional import semi_sparse, straight_through, two_of_four
+from thinly.functional import plain_layer, semi_sparse, straight_through, two_of_four
 from thinly.layers import _classes
 from thinly.layers._semi_sparse_base import LinearWithRecipe, Shape, WithRecipe
 from thinly.layers._shown_weight import ShowsMaskedWeight
@@ -99,12 +99,15 @@ class SemiSparseWeight(ShowsMaskedWeight, WithRecipe, Ranked):
             weight = weight.t()
         if self._split is not None:
             return self._split.forward(self, input, weight)
-        if self.recipe.operand != "weights" or not is_plain_eager(input):
+        recipe = self.recipe
+        if recipe.operand != "weights" or not is_plain_eager(input):
             self._check_input(input, weight)
             return self._multiply(input, weight, bias)
         # A step is often bound by the host, so a bad input is explained only once it has failed.
         try:
             x = as_computed(input, weight)
+            if recipe._is_plain:
+                return plain_layer(x, weight, bias, recipe._rule, self._keeps_weight(x))
             settings = self._settings(x, "weights")
             return semi_sparse.eager(x, weight, bias, None, None, None, None, *settings)
         except (RuntimeError, ValueError) as error:

@@ -45,6 +45,25 @@ def test_a_step_makes_one_operator_call_for_each_direction(device):
     assert calls.results[0][1] is None, "the transpose was packed in vain"
 
 
+@pytest.mark.parametrize("frozen", [None, "weight", "bias"])
+def test_an_eager_step_equals_a_traced_one_and_its_backward_can_be_traced(device, frozen):
+    layer = SemiSparseLinear(36, 10, device=device, dtype=torch.bfloat16)
+    if frozen:
+        getattr(layer, frozen).requires_grad_(False)
+    x, grad = (torch.randn(2, 7, n).to(device, torch.bfloat16) for n in (36, 10))
+    leaves = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
+    with Calls():
+        y = layer(x)
+    traced = y, *torch.autograd.grad(y, leaves, grad)
+    y = layer(x)
+    with Calls() as calls:
+        eager = y, *torch.autograd.grad(y, leaves, grad)
+    assert all(torch.equal(a, b) for a, b in zip(eager, traced, strict=True))
+    arguments = calls.arguments[calls.names.index("plain_layer_backward")]
+    operator = torch.ops.thinly.plain_layer_backward
+    torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])
+
+
 def test_autocast_ranks_in_the_weights_own_dtype(backend):
     layer = SemiSparseLinear(64, 64, bias=False, device=backend)
     layer.weight.data = 1 + 1e-4 * torch.rand(64, 64, device=backend)
