@@ -1,6 +1,6 @@
 """Finds how many steps each 2:4 recipe needs to reach the loss of dense FP8, on a byte-level GPT.
 
-    python examples/train_gpt.py    # about four minutes on a Hopper GPU
+    python examples/train_gpt.py    # about eight minutes on a Hopper GPU
 
 The model is narrow, so that it sees over 20 tokens for each parameter, as in real pretraining. The
 learning rate is the best for dense. A shorter dense run tells what a step is worth, and so how many
@@ -36,6 +36,8 @@ SIZES = {"width": 192, "depth": 6, "context": 256, "batch": 64, "steps": 4500, "
 # The most steps that the docs allow 2:4 activations, as a multiple of dense's.
 LIMITS = {"squared_relu": 1.05, "swiglu": 1.12}
 SHORTER = 0.75
+# A recipe that needs more steps than this gains no time, and two seeds are enough to tell.
+FAR_BEHIND = 1.3
 HEAD_WIDTH = 64
 HELD_OUT_BATCHES, SCORED_AT_ONCE, SCORES_PER_RUN = 128, 16, 8
 
@@ -235,18 +237,21 @@ def figures(runs: list[Run]) -> Iterator[Amount]:
     yield Amount("seeds", len(dense))
     yield Amount("loss between the dense seeds", max(dense) - min(dense))
     # Loss falls by about the same for each factor of steps.
-    fall = fmean(losses(DENSE, fewer)) - fmean(dense)
+    falls = [short - whole for short, whole in zip(losses(DENSE, fewer), dense, strict=True)]
+    fall = fmean(falls)
     for recipe in dict.fromkeys(run.recipe for run in runs if run.recipe != DENSE):
-        behind = [ours - theirs for ours, theirs in zip(losses(recipe, steps), dense, strict=True)]
+        behind = [ours - theirs for ours, theirs in zip(losses(recipe, steps), dense, strict=False)]
         if not abs(fmean(behind)) < 3 * fall < math.inf:
             print(f"{recipe} ended too far from dense's loss to tell the steps that it needs.")
             continue
-        slope = math.log(steps / fewer) / fall
-        needed = math.exp(slope * fmean(behind))
+        power = fmean(behind) / fall
+        needed = (steps / fewer) ** power
         limit = LIMITS.get(runs[0].activation) if recipe == "activations" else None
         yield Amount(f"{recipe}: steps needed", needed, "x", limit)
         if len(behind) > 1:
-            error = needed * slope * stdev(behind) / math.sqrt(len(behind))
+            # A seed moves both the loss to make up and what a step is worth.
+            spread = stdev(b - power * f for b, f in zip(behind, falls, strict=False))
+            error = needed * math.log(steps / fewer) * spread / fall / math.sqrt(len(behind))
             yield Amount(f"{recipe}: standard error", error, "x")
 
 
@@ -310,16 +315,21 @@ def main() -> None:
     runs = {name: [run for run in sweep if run.activation == name] for name in options.activations}
     best = {name: min(tried, key=lambda run: run.loss) for name, tried in runs.items()}
 
+    recipes = dict.fromkeys(runs, options.recipes)
+
     # The figures are recorded after each seed, so a run that is cut short keeps most of its work.
     for seed in range(1, options.seeds + 1):
         for name, own in runs.items():
             dense = replace(best[name], seed=seed)
             batch = [dense, replace(dense, steps=round(SHORTER * options.steps))]
-            batch += [replace(dense, recipe=recipe) for recipe in options.recipes]
+            batch += [replace(dense, recipe=recipe) for recipe in recipes[name]]
             own += train_together(batch, options, *data)
             parameters = sum(parameter.numel() for parameter in Gpt(options, name).parameters())
             tokens = options.steps * options.batch * options.context
             amounts = [Amount("tokens for each parameter", tokens / parameters), *figures(own)]
+            if seed > 1:
+                far = {amount.name for amount in amounts if amount.value > FAR_BEHIND}
+                recipes[name] = [r for r in recipes[name] if f"{r}: steps needed" not in far]
             curves = {str(run): [list(point) for point in run.curve] for run in own}
             suite = f"time-to-loss, width {options.width} with {name}"
             command = command_of(argparse.Namespace(**vars(options) | {"seeds": seed}))
