@@ -35,6 +35,9 @@ def _training(runs: Runs) -> Iterator[list[str]]:
             if needed:
                 speeds = [to_equal_loss(runs, operand, peer) or _UNKNOWN for peer in PEERS]
                 yield ["The same to equal loss, estimated", *speeds, "none", card]
+            if steps_needed(runs, finished := f"{operand}:0.8,none:0.2"):
+                speeds = [to_equal_loss(runs, finished, peer) or _UNKNOWN for peer in PEERS]
+                yield ["The same, with the last fifth dense", *speeds, "none", card]
     # The share of those gains that is not sparsity's.
     for step in matching(runs["llama"], f"{WIDE}, none"):
         speeds = [over(step, peer) or _UNKNOWN for peer in PEERS]

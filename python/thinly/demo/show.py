@@ -25,7 +25,7 @@ def show(console: Console, device: torch.device, size: Size, data: bytes, plot: 
     with device:
         dense = ByteGPT(size.width, size.depth, size.context)
     sparse = copy.deepcopy(dense)
-    # The recipe for the same model, sooner. A CPU would gain nothing from its rounding.
+    # The recipe for the same loss, sooner. A CPU would gain nothing from its rounding.
     dense_fp8 = thinly.Recipe(fp8=True, operand="none")
     thinly.sparsify(sparse, dense_fp8 if device.type == "cuda" else None, exclude="head")
     if device.type == "cuda":
