@@ -32,6 +32,12 @@ def pytest_addoption(parser):
     parser.addoption("--replay", help="one case of test_properties.py, as a failure prints it")
 
 
+def pytest_collection_finish():
+    """Spares each garbage collection the objects of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter, config):
     """Adds up the property tests' cases, which workers send with their reports."""
     cases, hits = Counter(), defaultdict(Counter)
