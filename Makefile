@@ -57,7 +57,9 @@ programs:
 linters: | programs
 	scripts/ensure-packages.sh clang-format clang-tidy-22
 
-# Few of the installed modules are ever imported, so Python compiles those as it meets them.
+# Few of the installed modules are ever imported, so Python compiles those as it meets them. It
+# must keep the result, or each process would spend seconds on torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/tools: | programs
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/ensure-packages.sh python3-venv
 	$(PYTHON) -m venv .venv
