@@ -9,7 +9,7 @@ SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE) $(wildcard examples/cpp/*))
 
 .PHONY: demo test cpp-example sanitize lint format wheel clean programs linters
 
-demo: .venv/installed
+demo: .venv/package
 	$(BIN)/thinly demo
 
 # The workers share cores, so their idle threads must not spin.
@@ -49,7 +49,7 @@ wheel: .venv/tools
 	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf build dist .venv/installed
+	rm -rf build dist .venv/package .venv/installed
 
 programs:
 	scripts/ensure-packages.sh g++ cmake ninja-build libgtest-dev nlohmann-json3-dev libxxhash-dev
@@ -66,11 +66,16 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(BIN)/pip install --no-compile 'scikit-build-core>=0.11' 'torch>=2.10'
 	touch $@
 
-# One build serves both the package and the core's tests.
-.venv/installed: .venv/tools pyproject.toml $(NATIVE)
-	$(BIN)/pip install --no-compile --no-build-isolation --editable '.[dev]' \
-	  --config-settings=build-dir=$(BUILD) \
-	  --config-settings=cmake.define.THINLY_TESTS=ON \
-	  --config-settings=cmake.define.THINLY_WERROR=$(if $(CI),ON,OFF)
+INSTALL = $(BIN)/pip install --no-compile --no-build-isolation --config-settings=build-dir=$(BUILD) \
+  --config-settings=cmake.define.THINLY_WERROR=$(if $(CI),ON,OFF)
+
+# The demo needs neither the extras nor the core's tests, which are added to the same build later.
+.venv/package: .venv/tools pyproject.toml $(NATIVE)
+	$(INSTALL) --editable .
 	@cat $(BUILD)/notice.txt
 	touch $@
+
+.venv/installed: .venv/tools pyproject.toml $(NATIVE)
+	$(INSTALL) --editable '.[dev]' --config-settings=cmake.define.THINLY_TESTS=ON
+	@cat $(BUILD)/notice.txt
+	touch .venv/package $@
