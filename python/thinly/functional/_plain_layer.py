@@ -30,8 +30,7 @@ class _PlainLayer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Part, ...]:
         _, keeps_weight, needed = ctx.settings
         if is_grad_enabled():
-            x, weight, saved = ctx.saved_tensors
-            return *differentiable_gradients(grad, x, weight, saved, needed), None
+            return *differentiable_gradients(grad, *ctx.saved_tensors, needed), None  # type: ignore[call-arg]
         try:
             return *_backward(grad, *ctx.saved_tensors, keeps_weight, needed), None
         except (RuntimeError, ValueError) as error:
